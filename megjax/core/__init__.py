@@ -1,0 +1,1 @@
+"""What every operator family shares: primitives, transformations and algorithm choice."""

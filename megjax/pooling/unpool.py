@@ -1,0 +1,169 @@
+"""Max unpooling: its primitives and their algorithms."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from megjax.core.algorithm import Algorithm, float_copies, on_cpu, on_gpu
+from megjax.core.arguments import Arguments
+from megjax.core.derivatives import Adjoint, defvjp_linear
+from megjax.core.layouts import Layout
+from megjax.core.primitive import Operator
+from megjax.core.problem import Call, Problem, Signature, Spec
+from megjax.core.profiling import random_array
+from megjax.core.tables import positions, take_rows, update_rows
+from megjax.pooling.folding import folded
+from megjax.pooling.options import Sliding
+from megjax.pooling.xla import as_planes, from_planes
+
+
+@dataclass(frozen=True)
+class Unpooling:
+    function: str
+    layout: Layout
+    rule: Sliding
+    output_size: tuple[int, ...] | None
+
+    def output_sizes(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
+        if self.output_size is not None:
+            return self.output_size
+        kernel, stride, padding = self.rule.kernel_size, self.rule.stride, self.rule.padding
+        if isinstance(padding, str):
+            return tuple(size * step for size, step in zip(sizes, stride, strict=True))
+        axes = zip(sizes, kernel, stride, padding, strict=True)
+        unpooled = tuple((size - 1) * step + taps - sum(pad) for size, taps, step, pad in axes)
+        if min(unpooled) < 1:
+            allowed = f"small enough to leave an output from spatial size {sizes}"
+            raise Arguments(self.function).invalid("padding", allowed, padding)
+        return unpooled
+
+
+def _check(call: Call, operands: Sequence[Spec]) -> Signature:
+    unpooling: Unpooling = call.options
+    arguments, layout = Arguments(unpooling.function), unpooling.layout
+    x, indices = operands
+    layout.check_image(arguments, "x", x)
+    arguments.dtype("indices", indices.dtype, ("int32",))
+    if indices.shape != x.shape:
+        raise arguments.shape("indices", f"{x.shape}, like x", indices.shape)
+    shape = layout.resized(x.shape, unpooling.output_sizes(layout.spatial_shape(x.shape)))
+    return Signature((Spec(shape, x.dtype),), (layout.labels,) * 2, (layout.labels,))
+
+
+def _output_sizes(problem: Problem) -> tuple[int, ...]:
+    layout: Layout = problem.options.layout
+    return layout.spatial_shape(problem.output.shape)
+
+
+def _example(problem: Problem, rng: np.random.Generator) -> list[Any]:
+    x, indices = problem.operands
+    layout: Layout = problem.options.layout
+    sizes = layout.spatial_shape(indices.shape)
+    plane = np.linspace(0, math.prod(_output_sizes(problem)) - 1, math.prod(sizes), dtype=np.int32)
+    plane = plane.reshape(layout.resized((1,) * indices.ndim, sizes))
+    return [random_array(x, rng), np.broadcast_to(plane, indices.shape)]
+
+
+def _claims(problem: Problem, indices: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each value's target cell and own place, and for each cell the last place that targets it."""
+    cells = math.prod(_output_sizes(problem))
+    indices = as_planes(problem, indices)
+    (place,) = positions(indices.shape[-2:-1])
+    target = jnp.clip(indices, 0, cells - 1)
+    nobody = jnp.full((*indices.shape[:-2], cells, 1), -1, jnp.int32)
+    last = update_rows(nobody, target, jnp.where(target == indices, place, -1), lax.scatter_max)
+    return target, place, last
+
+
+def _unpool(problem: Problem, x: jax.Array, indices: jax.Array) -> jax.Array:
+    _, _, last = _claims(problem, indices)
+    values = take_rows(as_planes(problem, x), jnp.maximum(last, 0))
+    return from_planes(problem, jnp.where(last >= 0, values, 0))
+
+
+def _unpool_backward(problem: Problem, cotangent: jax.Array, indices: jax.Array) -> jax.Array:
+    target, place, last = _claims(problem, indices)
+    values = take_rows(as_planes(problem, cotangent), target)
+    return from_planes(problem, jnp.where(take_rows(last, target) == place, values, 0))
+
+
+def _flat_targets(problem: Problem, indices: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
+    """Indices into the whole folded output, past its end where out of range, and its shape."""
+    outer, inner, sizes = indices.shape[0], indices.shape[-1], _output_sizes(problem)
+    cells = math.prod(sizes)
+    indices = indices.reshape(outer, -1, inner)
+    plane, _, lane = positions(indices.shape, trailing=0)
+    flat = (plane * cells + indices) * inner + lane
+    flat = jnp.where((indices >= 0) & (indices < cells), flat, outer * cells * inner)
+    return flat.ravel().astype(jnp.uint32), (outer, *sizes, inner)
+
+
+def _overwrite(size: int, targets: jax.Array, values: jax.Array) -> jax.Array:
+    """XLA's CPU scatter applies updates in order, so the last one stays."""
+    return jnp.zeros(size, values.dtype).at[targets].set(values, mode="drop")
+
+
+@folded
+def _unpool_on_cpu(problem: Problem, x: jax.Array, indices: jax.Array) -> jax.Array:
+    targets, shape = _flat_targets(problem, indices)
+    return _overwrite(math.prod(shape), targets, x.ravel()).reshape(shape)
+
+
+@folded
+def _unpool_backward_on_cpu(
+    problem: Problem, cotangent: jax.Array, indices: jax.Array
+) -> jax.Array:
+    targets, _ = _flat_targets(problem, indices)
+    place = jnp.arange(1, indices.size + 1, dtype=jnp.int32)
+    last = _overwrite(cotangent.size, targets, place).at[targets].get(mode="fill", fill_value=0)
+    values = cotangent.ravel().at[targets].get(mode="clip")
+    return jnp.where(last == place, values, 0).reshape(indices.shape)
+
+
+@folded
+def _unpool_kernel(problem: Problem, x: jax.Array, indices: jax.Array) -> jax.Array:
+    from pallas_kernels import unpooling
+
+    return unpooling.unpool(x, indices, _output_sizes(problem))
+
+
+@folded
+def _unpool_backward_kernel(
+    problem: Problem, cotangent: jax.Array, indices: jax.Array
+) -> jax.Array:
+    from pallas_kernels import unpooling
+
+    return unpooling.unpool_backward(cotangent, indices)
+
+
+_CLAIMS = float_copies(of_input=2, of_output=1)
+
+max_unpool_p = Operator(
+    "max_unpool",
+    _check,
+    [
+        Algorithm("pallas", _unpool_kernel, (on_gpu,), workspace=float_copies(of_output=1)),
+        # One scatter of the values, where the general algorithm scatters claims and then gathers.
+        Algorithm("cpu_scatter", _unpool_on_cpu, (on_cpu,), workspace=float_copies(of_input=1)),
+        Algorithm("xla", _unpool, workspace=_CLAIMS),
+    ],
+    example=_example,
+)
+max_unpool_backward_p = Adjoint(
+    "max_unpool_backward",
+    max_unpool_p,
+    [
+        Algorithm(
+            "pallas", _unpool_backward_kernel, (on_gpu,), workspace=float_copies(of_output=1)
+        ),
+        Algorithm("cpu_scatter", _unpool_backward_on_cpu, (on_cpu,), workspace=_CLAIMS),
+        Algorithm("xla", _unpool_backward, workspace=_CLAIMS),
+    ],
+)
+defvjp_linear(max_unpool_p, max_unpool_backward_p)

@@ -1,0 +1,1 @@
+"""Repeating elements, and tiling."""

@@ -1,0 +1,1 @@
+"""One sampler behind `remap`, `grid_sample` and the warps."""
