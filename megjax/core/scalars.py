@@ -102,7 +102,7 @@ def round_half_away(value: jax.Array) -> jax.Array:
 def divide(a: jax.Array, b: Value) -> jax.Array:
     """`a / b` with one Newton step, so that a quotient that is a tie comes out as one."""
     estimate = a / b
-    correction = lax.stop_gradient((a - estimate * b) / b)
+    correction = (a - estimate * b) / b
     return estimate + jnp.where(is_finite(correction), correction, 0)
 
 

@@ -104,7 +104,7 @@ class Samples:
         bin_length, place = scalars.divide(length, bins), index.astype(low.dtype)
         start = low + place * bin_length
 
-        total: Value = samples or _ceil_quotient(jax.lax.stop_gradient(length), bins)
+        total: Value = samples or _ceil_quotient(length, bins)
         divisor = total if samples else jnp.maximum(total, 1)
         step = scalars.divide(bin_length, divisor)
         skipped, count = (0, samples) if samples else _near_axis(start, step, total, size, valid)
@@ -186,7 +186,6 @@ def _near_axis(
 
     The outer two stand for all the zeros that a maximum would see there.
     """
-    start, step = jax.lax.stop_gradient((start, step))
     end = jnp.asarray(size).astype(start.dtype)
     first = scalars.clamp_float(scalars.floor((-1 - start) / step) - 2, 0, total - 1)
     last = scalars.clamp_float(scalars.floor((end - start) / step) + 1, 0, total - 1)
