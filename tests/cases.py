@@ -456,7 +456,15 @@ def _boxes():
         sampling_ratio=-1,
         aligned=False,
     )
-    yield case("roi_align", "NCHW", noise(2, 2, 9, 11), boxes(), output_size=2, mode="max", sampling_ratio=0)
+    yield case(
+        "roi_align",
+        "NCHW",
+        noise(2, 2, 9, 11),
+        boxes(),
+        output_size=2,
+        mode="max",
+        sampling_ratio=0,
+    )
     yield case("roi_pool", "NCHW", noise(2, 2, 9, 11, dtype="int8"), boxes(), output_size=3)
     for layout, ratio in (("NCHW", 2), ("NHWC", 0)):
         pyramid = [noise(2, 4, 9, 11), noise(2, 4, 5, 6), noise(2, 4, 3, 3)]

@@ -34,9 +34,13 @@ dnn_version_info { major: 9 minor: 10 }
 
 
 def compile_for_gpu(function, *arrays, capability=(9, 0)):
-    topology = topologies.get_topology_desc(platform="cuda", target_config=_TARGET % capability, topology="1x1x1")
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=_TARGET % capability, topology="1x1x1"
+    )
     sharding = jax.NamedSharding(jax.sharding.Mesh(topology.devices, "device"), jax.P())
-    specs = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays)
+    specs = jax.tree.map(
+        lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arrays
+    )
     # With no GPU attached Mosaic assumes 9.0, and LLVM aborts the process on an older target.
     with mock.patch.object(utils, "_infer_arch", lambda: capability):
         return jax.jit(lambda *a: function(*a)).lower(*specs).compile()
@@ -46,12 +50,18 @@ def main(capability, every):
     """Compiles each algorithm of each primitive once, and the default choice for some more cases."""
     compiled, kernels = set(), 0
     for number, case in enumerate(CASES):
-        pairs = eligible("gpu", case.forward_and_backward, *case.arrays) if case.dtype != "float64" else set()
+        pairs = (
+            eligible("gpu", case.forward_and_backward, *case.arrays)
+            if case.dtype != "float64"
+            else set()
+        )
         names = {name for _, name in pairs - compiled} if every == 1 else set()
         compiled |= pairs
         for name in sorted(names or ({"pallas"} if pairs and number % every == 0 else ())):
             with running_on("gpu", name):
-                program = compile_for_gpu(case.forward_and_backward, *case.arrays, capability=capability)
+                program = compile_for_gpu(
+                    case.forward_and_backward, *case.arrays, capability=capability
+                )
             count = program.as_text().count('custom_call_target="mosaic_gpu')
             assert count > 0, (case, name)
             kernels += count

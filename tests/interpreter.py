@@ -20,7 +20,9 @@ from megjax.core.problem import Target
 access_p = Primitive("access")
 access_p.multiple_results = True
 access_p.def_abstract_eval(
-    lambda *_, kind, width, dtype, **__: [jax.core.ShapedArray((), dtype)] * width * (kind == "load")
+    lambda *_, kind, width, dtype, **__: (
+        [jax.core.ShapedArray((), dtype)] * width * (kind == "load")
+    )
 )
 
 
@@ -79,7 +81,9 @@ class Machine:
 
     def run(self, closed, operands, active):
         jaxpr = closed.jaxpr
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True))
+        values = dict(
+            zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *operands], strict=True)
+        )
 
         def read(atom):
             value = atom.val if isinstance(atom, Literal) else values[atom]
@@ -124,7 +128,9 @@ class Machine:
         loaded = np.zeros((width, active.size), dtype)
         for number, slot in enumerate(slots):
             array, own = self.memory[slot], active & (which == number)
-            assert ((index >= 0) & (index <= array.size - width))[own].all(), f"{kind} out of bounds"
+            assert ((index >= 0) & (index <= array.size - width))[own].all(), (
+                f"{kind} out of bounds"
+            )
             assert (index[own] % width == 0).all(), f"misaligned {kind}"
             cells = index[own] + np.arange(width)[:, None]
             if kind == "load":
@@ -159,9 +165,13 @@ def launch(body, threads, inputs, outputs=(), accumulators=()):
         return [array.view(np.uint8) for array in machine.memory[len(given) :]]
 
     # As bytes, since a callback narrows 64-bit types unless its caller has x64 on.
-    in_bytes = [jax.ShapeDtypeStruct((math.prod(s.shape) * s.dtype.itemsize,), np.uint8) for s in specs]
+    in_bytes = [
+        jax.ShapeDtypeStruct((math.prod(s.shape) * s.dtype.itemsize,), np.uint8) for s in specs
+    ]
     written = jax.pure_callback(execute, in_bytes, *(s.ravel().view(np.uint8) for s in sources))
-    return results.unflatten([w.view(s.dtype).reshape(s.shape) for w, s in zip(written, specs, strict=True)])
+    return results.unflatten(
+        [w.view(s.dtype).reshape(s.shape) for w, s in zip(written, specs, strict=True)]
+    )
 
 
 @contextlib.contextmanager

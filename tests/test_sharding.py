@@ -23,7 +23,9 @@ KINDS = pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 def forward_and_backward(function):
     def step(*arrays):
         count = len(function.floats)
-        y, pullback = jax.vjp(lambda *floats: function.call(*floats, *arrays[count:]), *arrays[:count])
+        y, pullback = jax.vjp(
+            lambda *floats: function.call(*floats, *arrays[count:]), *arrays[:count]
+        )
         return y, *pullback(jnp.sin(y))
 
     return step
@@ -34,7 +36,10 @@ def run_sharded(step, arrays, specs, kind):
     want = jax.jit(step)(*arrays)
     axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
     mesh = jax.make_mesh((2, 2), ("a", "b"), (axis_type,) * 2, devices=jax.devices("cpu"))
-    sharded = [jax.device_put(array, NamedSharding(mesh, spec)) for array, spec in zip(arrays, specs, strict=True)]
+    sharded = [
+        jax.device_put(array, NamedSharding(mesh, spec))
+        for array, spec in zip(arrays, specs, strict=True)
+    ]
     if kind == "shard_map":
         step = jax.shard_map(step, mesh=mesh, in_specs=tuple(specs), out_specs=specs[0])
     with jax.set_mesh(mesh):
@@ -53,7 +58,9 @@ def test_a_sharded_batch_needs_no_communication(function, kind):
 
 
 @KINDS
-@pytest.mark.parametrize("name", ["max_pool2d_with_indices", "avg_pool2d", "adaptive_max_pool2d", "repeat"])
+@pytest.mark.parametrize(
+    "name", ["max_pool2d_with_indices", "avg_pool2d", "adaptive_max_pool2d", "repeat"]
+)
 def test_sharded_channels_need_no_communication(name, kind):
     function = FUNCTIONS[name]
     assert run_sharded(forward_and_backward(function), function.arrays, [P("a", "b")], kind) == []
@@ -81,7 +88,9 @@ def test_any_other_sharding_is_right(name, specs, kind):
 def test_a_shared_matrix_gets_the_sum_over_devices(kind):
     function = FUNCTIONS["warp_affine"]
     x, matrices = function.arrays
-    collectives = run_sharded(forward_and_backward(function), [x, matrices[:1]], [P("a"), P()], kind)
+    collectives = run_sharded(
+        forward_and_backward(function), [x, matrices[:1]], [P("a"), P()], kind
+    )
     assert set(collectives) == {"all-reduce"}
 
 

@@ -45,17 +45,28 @@ def check_vmap(function):
     for axes in itertools.product((1, None), repeat=len(pairs)):
         if axes == (None,) * len(pairs):
             continue
-        mapped = [pair[0] if axis is None else np.stack(pair, axis) for pair, axis in zip(pairs, axes, strict=True)]
-        each = [step(*(pair[k if axis else 0] for pair, axis in zip(pairs, axes, strict=True))) for k in (0, 1)]
+        mapped = [
+            pair[0] if axis is None else np.stack(pair, axis)
+            for pair, axis in zip(pairs, axes, strict=True)
+        ]
+        each = [
+            step(*(pair[k if axis else 0] for pair, axis in zip(pairs, axes, strict=True)))
+            for k in (0, 1)
+        ]
         values, gradients = jax.tree.map(lambda *parts: np.stack(parts), *each)
 
         def both_orders(*arrays, axes=axes):
-            total = jax.grad(lambda *a: jax.vmap(loss_of(function), axes)(*a).sum(), function.floats)
+            total = jax.grad(
+                lambda *a: jax.vmap(loss_of(function), axes)(*a).sum(), function.floats
+            )
             return jax.vmap(step, axes)(*arrays), total(*arrays)
 
         inside, outside = jax.jit(both_orders)(*mapped)
         assert_trees_close(inside, (values, gradients))
-        summed = [g.sum(0) if axis is None else np.moveaxis(g, 0, 1) for g, axis in zip(gradients, axes, strict=False)]
+        summed = [
+            g.sum(0) if axis is None else np.moveaxis(g, 0, 1)
+            for g, axis in zip(gradients, axes, strict=False)
+        ]
         assert_trees_close(outside, summed)
 
 
@@ -73,7 +84,10 @@ def test_vmap_on_other_back_ends(name, backend):
 
 def test_nested_vmap_crosses_images_with_maps():
     function = FUNCTIONS["remap"]
-    images, maps = (np.stack([a, a[::-1], 2 * a][:count]) for a, count in zip(function.arrays, (2, 3), strict=True))
+    images, maps = (
+        np.stack([a, a[::-1], 2 * a][:count])
+        for a, count in zip(function.arrays, (2, 3), strict=True)
+    )
 
     def crossed(images, maps):
         return jnp.sin(jax.vmap(jax.vmap(function.call, (None, 0)), (0, None))(images, maps)).sum()
@@ -81,7 +95,9 @@ def test_nested_vmap_crosses_images_with_maps():
     def looped(images, maps):
         return sum(loss_of(function)(x, map_xy) for x in images for map_xy in maps)
 
-    assert_trees_close(*(jax.jit(jax.value_and_grad(f, (0, 1)))(images, maps) for f in (crossed, looped)))
+    assert_trees_close(
+        *(jax.jit(jax.value_and_grad(f, (0, 1)))(images, maps) for f in (crossed, looped))
+    )
 
 
 @pytest.mark.parametrize("backend", ["xla", "cpu"])
@@ -89,7 +105,9 @@ def test_nested_vmap_crosses_images_with_maps():
 def test_vmap_does_not_copy_a_shared_image(name, backend):
     function = FUNCTIONS[name]
     x, many = normal(4, 4, 128, 128), np.stack([function.arrays[1]] * 64)
-    step = jax.value_and_grad(lambda x, many: jnp.sin(jax.vmap(function.call, (None, 0))(x, many)).sum())
+    step = jax.value_and_grad(
+        lambda x, many: jnp.sin(jax.vmap(function.call, (None, 0))(x, many)).sum()
+    )
     with running_on(backend):
         memory = jax.jit(step).lower(x, many).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 5 * x.nbytes
@@ -125,7 +143,9 @@ def test_jacobians_and_hessians_agree_across_modes(function):
     directions = [normal(*array.shape, 3) for array in floats]
 
     def restricted(t):
-        y = call(*(array + direction @ t for array, direction in zip(floats, directions, strict=True)))
+        y = call(
+            *(array + direction @ t for array, direction in zip(floats, directions, strict=True))
+        )
         return jnp.sin(y).reshape(2, -1).sum(1)
 
     @jax.jit
@@ -151,10 +171,16 @@ def test_linear_transpose(function):
 def test_checkpoint_scan_strict_promotion_and_eager_mode(function):
     def scanned(*arrays):
         loss = jax.checkpoint(loss_of(function))
-        return jax.lax.scan(lambda total, _: (total + loss(*arrays) / 2, None), np.float32(0), length=2)[0]
+        return jax.lax.scan(
+            lambda total, _: (total + loss(*arrays) / 2, None), np.float32(0), length=2
+        )[0]
 
     want = jax.jit(value_and_gradients(function))(*function.arrays)
-    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"), jax.enable_x64(True):
+    with (
+        jax.numpy_dtype_promotion("strict"),
+        jax.numpy_rank_promotion("raise"),
+        jax.enable_x64(True),
+    ):
         got = jax.jit(jax.value_and_grad(scanned, function.floats))(*function.arrays)
     assert {leaf.dtype for leaf in jax.tree.leaves(got)} == {np.dtype(np.float32)}
     assert_trees_close(got, want)
@@ -178,7 +204,9 @@ def test_export_holds_a_kernel_only_when_asked():
 
     def module():
         unchecked = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-        export = jax.export.export(jax.jit(function.call), platforms=("cuda",), disabled_checks=unchecked)
+        export = jax.export.export(
+            jax.jit(function.call), platforms=("cuda",), disabled_checks=unchecked
+        )
         return export(*function.arrays).mlir_module()
 
     assert "mosaic_gpu" not in module()
@@ -197,7 +225,9 @@ def test_only_the_gradients_asked_for_are_traced():
 @pytest.mark.quick
 def test_max_pooling_saves_one_byte_per_output():
     y, pullback = jax.vjp(FUNCTIONS["max_pool2d"].call, *FUNCTIONS["max_pool2d"].arrays)
-    assert [(saved.shape, saved.dtype) for saved in jax.tree.leaves(pullback)] == [(y.shape, np.uint8)]
+    assert [(saved.shape, saved.dtype) for saved in jax.tree.leaves(pullback)] == [
+        (y.shape, np.uint8)
+    ]
 
 
 def test_equal_options_share_one_trace(caplog):
@@ -208,5 +238,7 @@ def test_equal_options_share_one_trace(caplog):
     with jax.log_compiles():
         for kernel in ((3, 3), [3, 3], np.int64(3), np.array([3, 3])):
             megjax.max_pool2d(x, kernel, padding="valid", layout="nchw")
-        megjax.remap(x, map_xy, border="CONSTANT", interpolation="bilinear", fill_value=float("nan"))
+        megjax.remap(
+            x, map_xy, border="CONSTANT", interpolation="bilinear", fill_value=float("nan")
+        )
     assert caplog.records == []

@@ -229,7 +229,7 @@ def _pool(regions: Regions, rois: Any, *features: Any) -> Any:
         rois = rois.astype(jnp.float32)
     family = ROI_ALIGN if regions.alignment else ROI_POOL
     operands = [arguments.array("x", x) for x in features]
-    operands.append(rois if family.differentiates_boxes else lax.stop_gradient(rois))
+    operands.append(rois if family.aligns else lax.stop_gradient(rois))
     call = Call(regions, current_policy())
     if regions.return_indices:
         return tuple(family.maximum_with_choice(call, *operands))

@@ -215,6 +215,9 @@ class Bin:
     def _choice(self, sample: tuple[Value, Value]) -> Value:
         return (self.rows.origin + sample[0]) * self.choice_stride + self.columns.origin + sample[1]
 
+    def stencil_at(self, row: Value, column: Value) -> Stencil:
+        return self._stencil(self.rows.taps(row, self.rows.has(row)), self.columns.taps(column, self.columns.has(column)))
+
     def _stencil(self, *axes: Any) -> Stencil:
         return Stencil(axes, (self.rows.size, self.columns.size), smooth=self.smooth)
 

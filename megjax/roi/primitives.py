@@ -82,15 +82,13 @@ def _example(problem: Problem, rng: np.random.Generator) -> list[Any]:
 
 
 class Family:
-    """The primitives of one bin rule."""
+    """The primitives of one bin rule. If it `aligns`, the boxes get a gradient too."""
 
-    def __init__(self, name: str, differentiates_boxes: bool) -> None:
-        self.differentiates_boxes = differentiates_boxes
-        self.average = _pooling(f"{name}_average", _check, Bin.average)
-        self.maximum = _pooling(f"{name}_max", _check, Bin.maximum)
-        self.maximum_with_choice = _pooling(
-            f"{name}_max_with_index", _check_with_choice, Bin.maximum_with_choice
-        )
+    def __init__(self, name: str, aligns: bool) -> None:
+        self.aligns = aligns
+        self.average = self._pooling(f"{name}_average", _check, Bin.average)
+        self.maximum = self._pooling(f"{name}_max", _check, Bin.maximum)
+        self.maximum_with_choice = self._pooling(f"{name}_max_with_index", _check_with_choice, Bin.maximum_with_choice)
         select = _operator(f"{name}_max_select", _check, [_general(xla.select)])
         self.average_backward = self._backward(f"{name}_average_backward", self.average, False)
         self.maximum_backward = self._backward(f"{name}_max_backward", select, True)
@@ -101,6 +99,10 @@ class Family:
             self.maximum_with_choice, self.maximum_backward, functools.partial(self._max_forward, 2)
         )
 
+    def _pooling(self, name: str, check: Any, reduce: Callable[..., Any]) -> Operator:
+        general = _general(functools.partial(xla.pool, reduce))
+        return _operator(name, check, [*gpu.pooling(reduce), *cpu.pooling(reduce, self.aligns), general])
+
     def _max_forward(self, results: int, call: Call, *operands: jax.Array) -> Any:
         y, choice = self.maximum_with_choice(call, *operands, linear=call.linear)
         return [y, choice][:results], (*operands, choice)
@@ -108,7 +110,7 @@ class Family:
     def _backward(self, name: str, linear: Operator, of_maximum: bool) -> Callable[..., Any]:
         scatters = [
             *gpu.feature_gradients(of_maximum),
-            *cpu.feature_gradients(of_maximum),
+            *cpu.feature_gradients(of_maximum, self.aligns),
             _general(xla.feature_gradients, reproducible=without_atomics),
             Algorithm(
                 "xla_exact",
@@ -118,7 +120,7 @@ class Family:
             ),
         ]
         to_features = Adjoint(name, linear, scatters)
-        if self.differentiates_boxes:
+        if self.aligns:
             slopes = [
                 *gpu.BOX_GRADIENTS,
                 *cpu.box_gradients(of_maximum),
@@ -129,7 +131,7 @@ class Family:
         def backward(call: Call, specs: Sequence[Spec], operands: Any, cotangent: jax.Array) -> Any:
             levels = len(call.options.scales)
             gradients = to_features(call, cotangent, *operands[levels:], like=specs[:levels])
-            if self.differentiates_boxes:
+            if self.aligns:
                 gradients += to_boxes(call, cotangent, *operands, like=[specs[levels]])
             return gradients
 
@@ -146,10 +148,5 @@ def _operator(name: str, check: Any, algorithms: list[Algorithm]) -> Operator:
     )
 
 
-def _pooling(name: str, check: Any, reduce: Callable[..., Any]) -> Operator:
-    general = _general(functools.partial(xla.pool, reduce))
-    return _operator(name, check, [*gpu.pooling(reduce), *cpu.pooling(reduce), general])
-
-
-ROI_POOL = Family("roi_pool", differentiates_boxes=False)
-ROI_ALIGN = Family("roi_align", differentiates_boxes=True)
+ROI_POOL = Family("roi_pool", aligns=False)
+ROI_ALIGN = Family("roi_align", aligns=True)

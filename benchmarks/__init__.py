@@ -1,0 +1,1 @@
+"""Times megjax beside its peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,99 @@
+"""Checks and times one workload."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+import megjax
+from benchmarks.timing import Runner, interleaved, jax_runner, with_gradients
+from benchmarks.workloads import Workload
+
+Peer = Callable[[Workload, list[Any], Any], Iterator[tuple[str, Runner]]]
+
+# Loose enough for the peers' own shortcuts: OpenCV snaps positions to 1/32 of a pixel.
+_MAX_ERROR = 0.03
+
+
+@dataclass
+class Measurement:
+    """Times are in seconds. `skipped` has the peers that failed or gave other values."""
+
+    workload: str
+    family: str
+    backward: bool
+    seconds: dict[str, float]
+    floor: float = 0.0
+    compile_seconds: float = 0.0
+    scratch_bytes: int = 0
+    moved_bytes: int = 0
+    algorithms: list[str] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+def measure(
+    workload: Workload,
+    backward: bool,
+    peers: Sequence[Peer],
+    policies: dict[str, dict[str, Any]],
+    bandwidth: float,
+    rounds: int,
+) -> Measurement:
+    arrays = workload.arrays()
+    y = jax.eval_shape(workload.call, *arrays)
+    cotangent = (
+        np.random.default_rng(1).random(y.shape, np.float32).astype(y.dtype) if backward else None
+    )
+    function = with_gradients(workload.call, workload.differentiated) if backward else workload.call
+    inputs = [*arrays, cotangent] if backward else arrays
+
+    start = time.perf_counter()
+    compiled = jax.jit(function).lower(*inputs).compile()
+    compile_seconds = time.perf_counter() - start
+    runners = {"megjax": jax_runner(compiled, inputs)}
+    if not backward:
+        runners["megjax eager"] = jax_runner(function, inputs)
+    for name, policy in policies.items():
+        with megjax.execution_policy(**policy):
+            runners[name] = jax_runner(jax.jit(function).lower(*inputs).compile(), inputs)
+
+    expected = runners["megjax"].arrays(runners["megjax"].call())
+    skipped = {}
+    for name, runner in (pair for peer in peers for pair in peer(workload, arrays, cotangent)):
+        if problem := disagreement(runner, expected):
+            skipped[name] = problem
+        else:
+            runners[name] = runner
+
+    moved = sum(array.nbytes for array in [*inputs, *expected])
+    if backward and workload.differentiated == 2:
+        # A sampler's backward reads the image and the coordinates again.
+        moved += sum(array.nbytes for array in arrays)
+    return Measurement(
+        str(workload),
+        workload.family,
+        backward,
+        interleaved(runners, rounds),
+        moved / bandwidth,
+        compile_seconds,
+        compiled.memory_analysis().temp_size_in_bytes,
+        moved,
+        [record.algorithm for record in megjax.explain(function, *inputs)],
+        skipped,
+    )
+
+
+def disagreement(runner: Runner, expected: list[np.ndarray]) -> str | None:
+    try:
+        results = runner.arrays(runner.call())
+    except Exception as error:
+        return f"unsupported: {str(error)[:80]}"
+    for got, want in zip(results, expected, strict=False):
+        got, want = got.astype(np.float32), want.astype(np.float32)
+        error = np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), 1e-30)
+        if not error <= _MAX_ERROR:
+            return f"DIFFERENT VALUES: relative error {error:.2g}"
+    return None

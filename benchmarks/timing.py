@@ -1,0 +1,83 @@
+"""Times several implementations side by side."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+
+@dataclass
+class Runner:
+    """One implementation, ready to run on its own copy of the data.
+
+    Attributes:
+      call: runs it once and returns its output, then any gradients.
+      wait: blocks until such a result is ready.
+      arrays: turns such a result into NumPy arrays in the workload's layout.
+      burst: for code in another process, makes so many calls and returns each one's seconds.
+    """
+
+    call: Callable[[], Any]
+    wait: Callable[[Any], Any] = lambda result: None
+    arrays: Callable[[Any], list[np.ndarray]] = list
+    burst: Callable[[int], list[float]] | None = None
+
+    def seconds(self, calls: int, queued: bool) -> float:
+        """On a GPU the calls are queued, so that launching one overlaps running the last."""
+        if self.burst:
+            return statistics.median(self.burst(calls))
+        times = []
+        for _ in range(1 if queued else calls):
+            start = time.perf_counter()
+            for _ in range(calls - 1 if queued else 0):
+                self.call()
+            self.wait(self.call())
+            times.append(time.perf_counter() - start)
+        return times[0] / calls if queued else statistics.median(times)
+
+
+def jax_runner(function: Callable[..., Any], arrays: list[Any]) -> Runner:
+    on_device = jax.device_put(arrays)
+    return Runner(
+        lambda: function(*on_device),
+        jax.block_until_ready,
+        lambda result: [np.asarray(leaf) for leaf in jax.tree.leaves(result)],
+    )
+
+
+def with_gradients(function: Callable[..., Any], count: int) -> Callable[..., Any]:
+    """Takes the cotangent last, and differentiates the first `count` arrays."""
+
+    def step(*arrays: Any) -> Any:
+        y, pullback = jax.vjp(lambda *moving: function(*moving, *arrays[count:-1]), *arrays[:count])
+        return y, *pullback(arrays[-1])
+
+    return step
+
+
+def interleaved(
+    runners: dict[str, Runner], rounds: int, burst_seconds: float = 0.02
+) -> dict[str, float]:
+    """Each runner's best median over several bursts. One that is far behind gets a single burst."""
+    queued = jax.default_backend() == "gpu"
+    best = {name: runner.seconds(1, queued) for name, runner in runners.items()}
+    for _ in range(rounds):
+        for name, runner in runners.items():
+            if best[name] < max(0.1, 8 * min(best.values())):
+                # Lets the last library's threads stop spinning.
+                time.sleep(0.01)
+                calls = min(max(int(burst_seconds / best[name]), 3), 200)
+                best[name] = min(best[name], runner.seconds(calls, queued))
+    return best
+
+
+def copy_bandwidth() -> float:
+    """Bytes read and written per second, by a copy the size of a usual input."""
+    x = np.zeros(2**28 if jax.default_backend() == "gpu" else 2**22, np.float32)
+    return (
+        2 * x.nbytes / interleaved({"copy": jax_runner(jax.jit(lambda x: x + 1), [x])}, 10)["copy"]
+    )

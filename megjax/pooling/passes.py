@@ -1,0 +1,247 @@
+"""Splits a sweep over folded arrays into passes that XLA's CPU back end vectorizes.
+
+A pass is one fusion over one or more axes. It reads each source by a slice, by a gather of whole
+rows, or by a shifted flat view, whichever leaves no branch in the innermost loop.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from megjax.core.cpu import VECTOR_RUN, materialize, take
+from megjax.core.scalars import Value, all_of, quotient, select
+from megjax.core.tables import positions
+from megjax.pooling.geometry import Covers, Source, Sweep, Windows
+
+# Above this many reads per result, one pass per axis is cheaper than one for all.
+_FUSED_STEPS = 9
+
+# Short rows are joined into runs of about this length, so that few lanes are left over.
+_FLAT_RUN = 256
+
+
+class Step(NamedTuple):
+    """One read of a pass.
+
+    Attributes:
+      read: takes an array and a fill, and gives each result's source, or the fill where that is not
+        `valid`. With no fill, such a value is arbitrary. Use what it gives only once: XLA writes a
+        gather with two users to memory.
+      tap: the source's row-major place in the window, over this pass's axes.
+    """
+
+    read: Callable[..., jax.Array]
+    sources: Sequence[Value]
+    tap: Value
+    valid: Value
+
+
+class Pass(NamedTuple):
+    """One fusion. Its results have a shape of its own, which all its indices broadcast against.
+
+    Attributes:
+      clamps: with no fill, an invalid read gives another cell of the same window.
+    """
+
+    sweeps: Sequence[Any]
+    positions: Sequence[Value]
+    steps: list[Step]
+    clamps: bool = False
+
+
+def widen(values: jax.Array) -> jax.Array:
+    """XLA would otherwise round to half precision after every operation."""
+    is_half = jnp.issubdtype(values.dtype, jnp.floating) and values.dtype.itemsize == 2
+    return values.astype(jnp.float32) if is_half else values
+
+
+def _masked(valid: Value, values: jax.Array, fill: Value) -> jax.Array:
+    masked: jax.Array = select(fill is None or valid, widen(values), fill)
+    return masked
+
+
+def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
+    steps = math.prod(sweep.reach for sweep in sweeps)
+    strided = (
+        all(map(_is_forward, sweeps)) and sweeps[-1].count < sweeps[-1].size * 0.6 and inner == 1
+    )
+    vectorizes = inner >= VECTOR_RUN or strided or all(map(_is_plain, sweeps))
+    return steps <= _FUSED_STEPS and vectorizes
+
+
+def plan(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[Pass]:
+    """The passes, outermost axis first. Each takes the last one's results as they are."""
+    shape, is_wide = list(shape), shape[-1] >= VECTOR_RUN
+    if is_one_pass(sweeps, shape[-1]):
+        reader = _gathered if is_wide and not all(map(_is_plain, sweeps)) else _sliced
+        return [reader(tuple(shape), 1, sweeps)]
+
+    passes = []
+    shifts = not is_wide and len(sweeps) > 1 and _can_shift(sweeps[-1], shape[-1])
+    for axis, sweep in enumerate(sweeps, 1):
+        if shifts and axis == len(sweeps) - 1:
+            passes.append(_gathered(tuple(shape), axis, [sweep], _margin(sweeps[-1])))
+        elif shifts and axis == len(sweeps):
+            passes.append(_shifted(tuple(shape), sweep))
+        elif _is_plain(sweep) or (_is_forward(sweep) and math.prod(shape[axis + 1 :]) < VECTOR_RUN):
+            passes.append(_sliced(tuple(shape), axis, [sweep]))
+        else:
+            passes.append(_gathered(tuple(shape), axis, [sweep]))
+        shape[axis] = sweep.count
+    return passes
+
+
+def _is_forward(sweep: Sweep) -> bool:
+    return isinstance(sweep, Windows) and sweep.regular
+
+
+def _is_plain(sweep: Sweep) -> bool:
+    return isinstance(sweep, Windows) and sweep.regular and not sweep.padded
+
+
+def _can_shift(sweep: Sweep, inner: int) -> bool:
+    """Whether each step is one shift of all rows laid end to end, and that beats slicing."""
+    windows = sweep.windows if isinstance(sweep, Covers) else sweep
+    if not sweep.regular or _is_plain(sweep) or windows.size != windows.count * windows.stride:
+        return False
+    return windows.stride == 1 or (isinstance(sweep, Windows) and inner > 1)
+
+
+def _margin(sweep: Sweep) -> int:
+    """The spare rows that shifted views need at each end."""
+    return -(-max(abs(offset) for offset, _ in sweep.tile(1).terms[0]) // sweep.size)
+
+
+def _steps(
+    sweeps: Sequence[Sweep], where: Sequence[Value]
+) -> Iterator[tuple[tuple[int, ...], list[Source], Value, Value]]:
+    for numbers in itertools.product(*(range(sweep.reach) for sweep in sweeps)):
+        sources = [
+            s.source(index, number) for s, index, number in zip(sweeps, where, numbers, strict=True)
+        ]
+        tap = 0
+        for sweep, source in zip(sweeps, sources, strict=True):
+            tap = tap * sweep.taps + source.tap
+        yield numbers, sources, tap, all_of(source.valid for source in sources)
+
+
+def _gathered(shape: tuple[int, ...], axis: int, sweeps: Sequence[Sweep], margin: int = 0) -> Pass:
+    stop, counts = axis + len(sweeps), [sweep.count for sweep in sweeps]
+    outer, run = math.prod(shape[:axis]), math.prod(shape[stop:])
+    if margin:
+        rows = outer * counts[0]
+        row = jnp.clip(jnp.arange(-margin, rows + margin), 0, rows - 1)[:, None]
+        plane = quotient(row, counts[0])
+        where = [row - plane * counts[0]]
+    else:
+        plane, *where = positions((outer, *counts))
+
+    def read(row: jax.Array, valid: Value, array: jax.Array, fill: Value = None) -> jax.Array:
+        return _masked(valid, take(array.reshape(-1, run), row[..., 0]), fill)
+
+    steps = []
+    for _, sources, tap, valid in _steps(sweeps, where):
+        row = plane
+        for sweep, source in zip(sweeps, sources, strict=True):
+            row = row * sweep.size + source.position
+        steps.append(
+            Step(functools.partial(read, row, valid), [s.position for s in sources], tap, valid)
+        )
+    return Pass(
+        sweeps, where, steps, all(isinstance(s, Windows) and s.dilation == 1 for s in sweeps)
+    )
+
+
+def _sliced(shape: tuple[int, ...], axis: int, sweeps: Sequence[Any]) -> Pass:
+    stop = axis + len(sweeps)
+    view = (math.prod(shape[:axis]), *shape[axis:stop], math.prod(shape[stop:]))
+
+    def read(numbers: tuple[int, ...], array: jax.Array, fill: Value = None) -> jax.Array:
+        # Each read has a pad of its own, because a shared one would be written to memory.
+        slices, pads = [slice(None)], [(0, 0, 0)]
+        for w, number in zip(sweeps, numbers, strict=True):
+            cells = range(w.start(0) + number * w.dilation, w.size, w.stride)[: w.count]
+            skipped = min(len(range(cells.start, 0, w.stride)), w.count)
+            real = cells[skipped:]
+            slices.append(slice(real[0], real[-1] + 1, w.stride) if real else slice(0))
+            pads.append((skipped, w.count - skipped - len(real), 0))
+        starts, stops, strides = zip(
+            *(s.indices(n) for s, n in zip([*slices, slice(None)], view, strict=True)), strict=True
+        )
+        values = widen(lax.slice(array.reshape(view), starts, stops, strides))
+        return lax.pad(values, jnp.asarray(fill or 0, values.dtype), [*pads, (0, 0, 0)])
+
+    where = positions(tuple(sweep.count for sweep in sweeps))
+    steps = [
+        Step(functools.partial(read, numbers), [s.position for s in sources], tap, valid)
+        for numbers, sources, tap, valid in _steps(sweeps, where)
+    ]
+    return Pass(sweeps, where, steps)
+
+
+def _shifted(shape: tuple[int, ...], sweep: Sweep) -> Pass:
+    rows, inner, (stride, (terms,)) = math.prod(shape[:-2]), shape[-1], sweep.tile(1)
+    length = sweep.count * inner
+    joined = max(n for n in range(1, max(_FLAT_RUN // length, 1) + 1) if rows % n == 0)
+    where = np.tile(np.repeat(np.arange(sweep.count, dtype=np.int32), inner), joined)
+
+    def read(offset: int, valid: Value, array: jax.Array, fill: Value = None) -> jax.Array:
+        start = _margin(sweep) * sweep.size + offset
+        stop = start + (rows * sweep.count - 1) * stride + 1
+        cells = lax.slice_in_dim(array.reshape(-1, inner), start, stop, stride)
+        return _masked(valid, cells.reshape(-1, joined * length), fill)
+
+    steps = []
+    for offset, tap in terms:
+        cell = where * stride + offset
+        source = np.clip(cell, 0, sweep.size - 1)
+        valid = bool((source == cell).all()) or source == cell
+        steps.append(Step(functools.partial(read, offset, valid), [source], tap, valid))
+    return Pass([sweep], [where], steps)
+
+
+def tiled(
+    shape: Sequence[int],
+    covers: Sequence[Covers],
+    arrays: Sequence[jax.Array],
+    fills: Sequence[Any],
+) -> Iterator[tuple[list[jax.Array], np.ndarray]]:
+    """A strided backward over the last spatial axes, as broadcasts to `(..., n / s, s, ..., inner)`.
+
+    Yields, for each window over a tile, the arrays' values and each cell's tap in it, or -1. No lane
+    then has to divide or gather to find its window.
+    """
+    axis = len(shape) - 1 - len(covers)
+    tiles = [cover.tile(1).terms for cover in covers]
+    counts = [-(-cover.count // len(terms)) for cover, terms in zip(covers, tiles, strict=True)]
+    offsets = [sorted({offset for own in terms for offset, _ in own}) for terms in tiles]
+    pads = [
+        (-o[0], count + o[-1] - cover.size, 0)
+        for o, count, cover in zip(offsets, counts, covers, strict=True)
+    ]
+    padded = [
+        materialize(
+            lax.pad(array, jnp.asarray(fill, array.dtype), [*[(0, 0, 0)] * axis, *pads, (0, 0, 0)])
+        )
+        if any(map(any, pads))
+        else array
+        for array, fill in zip(arrays, fills, strict=True)
+    ]
+    for window in itertools.product(*offsets):
+        index: list[Any] = [slice(None)] * axis
+        taps = np.zeros((), np.int32)
+        for offset, own, count, cover, terms in zip(
+            window, offsets, counts, covers, tiles, strict=True
+        ):
+            index += [slice(offset - own[0], offset - own[0] + count), None]
+            tap = np.array([dict(term).get(offset, -1) for term in terms], np.int32)
+            outer = taps[..., None, None]
+            taps = np.where((outer < 0) | (tap < 0), -1, outer * cover.taps + tap)
+        yield [array[tuple(index)] for array in padded], taps[..., None]
