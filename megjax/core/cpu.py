@@ -1,10 +1,14 @@
 """Idioms that XLA's CPU back end compiles well."""
 
+import math
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.problem import Problem
+from megjax.core.layouts import Layout
+from megjax.core.problem import Problem, Spec
 from megjax.core.scalars import Value
 
 # From this many adjacent values on, LLVM vectorizes a loop along them rather than unroll it.
@@ -23,18 +27,50 @@ def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.gather(table, rows, numbers, (1, *table.shape[1:]), mode="promise_in_bounds")
 
 
-def scatter_add(size: int, index: jax.Array, values: jax.Array) -> jax.Array:
-    """Sums into zeros, and drops what is out of range. In another shape, XLA would copy the operands."""
-    numbers = lax.ScatterDimensionNumbers((1,), (), (0,))
-    index, values = materialize(index.astype(jnp.int32)).reshape(-1, 1), values.reshape(-1, 1)
-    return lax.scatter_add(jnp.zeros(size, values.dtype), index, values, numbers, mode="drop")
+def scatter_add(sums: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
+    """`sums.at[rows].add(values, mode="drop")`, in the shapes that XLA does not first copy."""
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, sums.ndim + 1)), (), (0,))
+    rows, values = (
+        materialize(rows.astype(jnp.int32)).reshape(-1, 1),
+        values.reshape(-1, 1, *sums.shape[1:]),
+    )
+    return lax.scatter_add(sums, rows, values, numbers, mode="drop")
 
 
-def swap_last_axes(array: jax.Array) -> jax.Array:
-    """A transpose of `(images, a, b)` in a fusion of its own. Without the new axis it is 4x slower."""
+def _swap_last_axes(array: jax.Array) -> jax.Array:
+    """A transpose of `(images, a, b)` in a fusion of its own, which is several times faster."""
     if 1 in array.shape[1:]:
         return array.reshape(array.shape[0], array.shape[2], array.shape[1])
     return materialize(materialize(array).swapaxes(1, 2)[None])[0]
+
+
+def as_rows(images: jax.Array, channels_last: bool) -> jax.Array:
+    """`(images * pixels, channels)`, from three axes in either order."""
+    images = images if channels_last else _swap_last_axes(images)
+    return images.reshape(-1, images.shape[-1])
+
+
+def from_rows(rows: jax.Array, like: Spec, layout: Layout) -> jax.Array:
+    rows = materialize(rows.astype(like.dtype))
+    if not layout.channels_last:
+        pixels = math.prod(layout.spatial_shape(like.shape))
+        rows = _swap_last_axes(rows.reshape(-1, pixels, rows.shape[-1]))
+    return rows.reshape(like.shape)
+
+
+def reaches(best: jax.Array, stored: bool = False) -> Callable[[jax.Array], jax.Array]:
+    """A test for being the maximum, NaN included, in one comparison with the float just below it.
+
+    With `stored`, that float is computed in a fusion of its own.
+    """
+    if jnp.issubdtype(best.dtype, jnp.integer):
+        return lambda value: value == best
+    bits, tiny = best.view(f"int{8 * best.dtype.itemsize}"), jnp.finfo(best.dtype).tiny
+    # Below minus infinity this gives NaN, which everything reaches. Subnormals compare as zero.
+    below = jnp.where(bits < 0, bits + 1, bits - 1).view(best.dtype)
+    below = jnp.where(best != best, jnp.inf, jnp.where(abs(best) < tiny, -tiny, below))
+    below = materialize(below) if stored else below
+    return lambda value: ~(value <= below)
 
 
 def read(array: jax.Array, *index: Value) -> jax.Array:
@@ -49,6 +85,10 @@ def write(array: jax.Array, value: jax.Array, *index: Value) -> jax.Array:
     start = (*index, *[0] * (array.ndim - len(index)))
     value = jnp.expand_dims(value.astype(array.dtype), range(len(index)))
     return lax.dynamic_update_slice(array, value, _unsigned(start))
+
+
+def add(array: jax.Array, value: jax.Array, row: Value) -> jax.Array:
+    return write(array, read(array, row) + value, row)
 
 
 def compiles_loops(_: Problem) -> str | None:

@@ -74,6 +74,16 @@ def product(factors: Iterable[Value]) -> Value:
     return functools.reduce(operator.mul, factors)
 
 
+def pin(value: jax.Array) -> jax.Array:
+    """Makes XLA compute an array once.
+
+    Two fusions may round one expression differently. If a position's cell came from one and its
+    fraction from the other, a sample at a whole number could be off by a pixel.
+    """
+    pinned: jax.Array = lax.optimization_barrier(value) if value.ndim else value
+    return pinned
+
+
 def is_finite(value: jax.Array) -> jax.Array:
     return abs(value) < np.inf
 

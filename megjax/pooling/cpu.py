@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
-from megjax.core.cpu import VECTOR_RUN, materialize, scatter_add
+from megjax.core.cpu import VECTOR_RUN, materialize, reaches, scatter_add
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, compute_dtype, lowest, product, select, total
 from megjax.core.tables import positions
@@ -19,7 +19,7 @@ from megjax.pooling.folding import folded, inner_size
 from megjax.pooling.geometry import Covers, Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
 from megjax.pooling.passes import widen
-from megjax.pooling.reductions import plane_index
+from megjax.pooling.reductions import first_real_offset, plane_index
 
 # A pass is unrolled, so a longer one compiles slowly and runs out of registers.
 _MAX_REACH = 40
@@ -37,21 +37,6 @@ def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
     return materialize(functools.reduce(jnp.maximum, values).astype(x.dtype))
 
 
-def _equals(best: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    """A test for being the maximum that uses each value once: its bits must lie in a range."""
-    if jnp.issubdtype(best.dtype, jnp.integer):
-        return lambda value: value == best
-    limits, bits = jnp.finfo(best.dtype), np.dtype(f"uint{8 * best.dtype.itemsize}")
-    tiny, infinity = np.array([limits.tiny, np.inf], best.dtype).view(bits)
-    is_nan, is_zero = best != best, abs(best) < limits.tiny
-    everything = bits.type(np.iinfo(bits).max)
-    # Any NaN equals a NaN, and any zero or flushed subnormal equals a zero, whatever their signs.
-    mask = jnp.where(is_nan | is_zero, everything >> 1, everything)
-    low = jnp.where(is_nan, infinity + 1, jnp.where(is_zero, 0, best.view(bits)))
-    width = jnp.where(is_nan | is_zero, tiny - 1, 0)
-    return lambda value: (value.view(bits) & mask) - low <= width
-
-
 @folded
 def _max(problem: Problem, x: jax.Array) -> jax.Array:
     windows = windows_of(problem)
@@ -59,25 +44,36 @@ def _max(problem: Problem, x: jax.Array) -> jax.Array:
     return y.reshape(_shape_of(x, windows))
 
 
+def _first_best(
+    one: passes.Pass, x: jax.Array, best: jax.Array, offsets: jax.Array | None, none: int
+) -> jax.Array:
+    """The smallest offset of a source equal to `best`, given the offsets of earlier passes."""
+    is_best, first = reaches(widen(best), one.branches), jnp.int32(none)
+    if one.branches and offsets is None:
+        for step in reversed(one.steps):
+            first = jnp.where(is_best(step.read(x, lowest(x.dtype).item())), step.tap, first)
+        # Padding ties only in a window that holds nothing greater.
+        return jnp.maximum(first, first_real_offset(tuple(one.sweeps), one.positions))
+    for step in one.steps:
+        offset = step.tap if one.branches else select(step.valid, step.tap, none)
+        if offsets is not None:
+            earlier = step.read(offsets, none if one.branches else None).astype(jnp.int32)
+            offset = offset + earlier * math.prod(w.taps for w in one.sweeps)
+        first = jnp.minimum(first, jnp.where(is_best(step.read(x)), offset, none))
+    return first
+
+
 @folded
 def _max_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
     """A fusion has one result, so each pass finds its maximum, then the first source equal to it."""
     windows = windows_of(problem)
     # Equality is safe only between values that are in memory, and so are not computed twice.
-    y, offsets, none = materialize(x), None, area(windows)
+    y, offsets = materialize(x), None
     for one in passes.plan(x.shape, windows):
         # A barrier also keeps the two fusions from sharing their reads.
         y, best = materialize((y, _pass_maximum(one, y)))
-        is_best, taps, candidates = _equals(widen(best)), math.prod(w.taps for w in one.sweeps), []
-        for step in one.steps:
-            offset = select(step.valid, step.tap, none)
-            if offsets is not None:
-                offset = offset + step.read(offsets).astype(jnp.int32) * taps
-            candidates.append(jnp.where(is_best(step.read(y)), offset, none))
-        y, offsets = (
-            best,
-            materialize(functools.reduce(jnp.minimum, candidates).astype(offset_dtype(windows))),
-        )
+        first = _first_best(one, y, best, offsets, none=area(windows))
+        y, offsets = best, materialize(first.astype(offset_dtype(windows)))
     assert offsets is not None
     return [result.reshape(_shape_of(x, windows)) for result in (y, offsets)]
 
@@ -142,7 +138,7 @@ def _average_backward(problem: Problem, cotangent: jax.Array) -> jax.Array:
         tiles = total(jnp.where(taps >= 0, values, 0) for (values,), taps in terms)
         return _untile(tiles.astype(dtype), (*shares.shape[: -1 - axes], *shape[-1 - axes :]), axes)
 
-    if _tiles_exactly(problem) and all(w.overlap == 1 for w in windows):
+    if _tiles_exactly(problem) and _overlap(problem) == 1:
         return broadcast(len(windows), cotangent.dtype)
     # A last axis that does not vectorize goes first, while there is least data.
     if cotangent.shape[-1] < VECTOR_RUN and not _backward_is_vectorized(problem):
@@ -212,7 +208,13 @@ def _max_backward_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.A
     index = (plane * math.prod(shape[1:-1]) + plane_index(windows, where, offsets)) * shape[
         -1
     ] + lane
-    return scatter_add(math.prod(shape), index, widen(cotangent)).reshape(shape)
+    return scatter_add(
+        jnp.zeros(math.prod(shape), compute_dtype(cotangent.dtype)), index, widen(cotangent)
+    ).reshape(shape)
+
+
+def _overlap(problem: Problem) -> int:
+    return math.prod(w.overlap for w in windows_of(problem))
 
 
 def _passes_workspace(problem: Problem) -> int:
@@ -247,7 +249,7 @@ _ROUNDS_EXACTLY = needs(
     f"needs integer windows of at most {_MAX_INTEGER_AREA} cells",
 )
 _SMALL_TILES = needs(
-    lambda p: _tiles_exactly(p) and math.prod(w.overlap for w in windows_of(p)) <= 9,
+    lambda p: _tiles_exactly(p) and _overlap(p) <= 9,
     "needs a stride above 1 that divides the input, and little overlap",
 )
 
@@ -264,12 +266,17 @@ MAX_WITH_OFFSETS = [_in_passes(_max_with_offsets, _SHORT_WINDOWS)]
 AVERAGE = [_in_passes(_average, _SHORT_WINDOWS, _ROUNDS_EXACTLY)]
 AVERAGE_BACKWARD = [_in_passes(_average_backward, _SHORT_OVERLAP)]
 MAX_BACKWARD = [
-    _in_passes(_max_backward, _SHORT_OVERLAP, suits=_backward_is_vectorized),
-    # With few channels a pass would gather scalars, whereas a broadcast is vectorized along rows.
+    _in_passes(
+        _max_backward,
+        _SHORT_OVERLAP,
+        suits=lambda p: _backward_is_vectorized(p) and _overlap(p) <= 25,
+    ),
+    # With one channel a pass would gather scalars, whereas a broadcast is vectorized along rows.
     Algorithm(
         "cpu_tiled",
         _max_backward_tiled,
         (on_cpu, _SMALL_TILES),
+        suits=lambda p: inner_size(p) == 1 or _overlap(p) == 1,
         workspace=float_copies(of_output=1.25),
     ),
     # On one core, but it touches each cotangent once, whatever the window.

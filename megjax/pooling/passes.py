@@ -23,6 +23,8 @@ from megjax.pooling.geometry import Covers, Source, Sweep, Windows
 # Above this many reads per result, one pass per axis is cheaper than one for all.
 _FUSED_STEPS = 9
 
+_UNROLLED_ROW = 64
+
 # Short rows are joined into runs of about this length, so that few lanes are left over.
 _FLAT_RUN = 256
 
@@ -48,12 +50,14 @@ class Pass(NamedTuple):
 
     Attributes:
       clamps: with no fill, an invalid read gives another cell of the same window.
+      branches: it pads, and LLVM vectorizes it only if the rest of its arithmetic is slight.
     """
 
     sweeps: Sequence[Any]
     positions: Sequence[Value]
     steps: list[Step]
     clamps: bool = False
+    branches: bool = False
 
 
 def widen(values: jax.Array) -> jax.Array:
@@ -69,10 +73,10 @@ def _masked(valid: Value, values: jax.Array, fill: Value) -> jax.Array:
 
 def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
     steps = math.prod(sweep.reach for sweep in sweeps)
-    strided = (
-        all(map(_is_forward, sweeps)) and sweeps[-1].count < sweeps[-1].size * 0.6 and inner == 1
-    )
-    vectorizes = inner >= VECTOR_RUN or strided or all(map(_is_plain, sweeps))
+    # Padded slices vectorize only while LLVM can unroll a whole row, and so drop their branches.
+    last = sweeps[-1]
+    is_short = inner == 1 and last.count <= _UNROLLED_ROW and 1.5 * last.count < last.size
+    vectorizes = inner >= VECTOR_RUN or all(map(_is_forward if is_short else _is_plain, sweeps))
     return steps <= _FUSED_STEPS and vectorizes
 
 
@@ -183,7 +187,7 @@ def _sliced(shape: tuple[int, ...], axis: int, sweeps: Sequence[Any]) -> Pass:
         Step(functools.partial(read, numbers), [s.position for s in sources], tap, valid)
         for numbers, sources, tap, valid in _steps(sweeps, where)
     ]
-    return Pass(sweeps, where, steps)
+    return Pass(sweeps, where, steps, branches=any(w.padded for w in sweeps))
 
 
 def _shifted(shape: tuple[int, ...], sweep: Sweep) -> Pass:

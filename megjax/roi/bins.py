@@ -120,7 +120,7 @@ class Bin:
         def add(stencil: Stencil, _: Any, totals: Lanes) -> Lanes:
             return [t + value for t, value in zip(totals, stencil.blend(read), strict=True)]
 
-        totals = self._fold(loop, add, zeros)
+        totals = self.fold(loop, add, zeros)
         if jnp.issubdtype(self.dtype, jnp.integer):
             return [self._pixels([scalars.divide(t, self._divisor) for t in totals])]
         share = 1 / self._divisor
@@ -132,7 +132,7 @@ class Bin:
             values = [jnp.where(exists, value, -jnp.inf) for value in stencil.blend(read)]
             return [jnp.maximum(best, value) for best, value in zip(bests, values, strict=True)]
 
-        bests = self._fold(loop, keep, [zero - jnp.inf for zero in zeros])
+        bests = self.fold(loop, keep, [zero - jnp.inf for zero in zeros])
         return [self._pixels([jnp.where(self._has((0, 0)), best, 0) for best in bests])]
 
     def maximum_with_choice(self, read: Read, loop: Loop, zeros: Lanes) -> list[Lanes]:
@@ -145,7 +145,7 @@ class Bin:
 
         filled = self._has((0, 0))
         first = jnp.where(filled, self._choice((0, 0)), -1)
-        state = self._fold(loop, keep, [(z - jnp.inf, z.astype(jnp.int32) + first) for z in zeros])
+        state = self.fold(loop, keep, [(z - jnp.inf, z.astype(jnp.int32) + first) for z in zeros])
         bests = [jnp.where(filled, best, 0) for best, _ in state]
         return [self._pixels(bests), [choice for _, choice in state]]
 
@@ -171,7 +171,7 @@ class Bin:
         if choice is not None:
             return add(*self._chosen(choice), state)
         cotangent = [value * (1 / self._divisor) for value in cotangent]
-        return self._fold(loop, add, state)
+        return self.fold(loop, add, state)
 
     def corner_gradients(
         self,
@@ -195,7 +195,7 @@ class Bin:
             return [total + reduce(term) for total, term in zip(totals, near + far, strict=True)]
 
         if choice is None:
-            totals, scale = self._fold(loop, add, [zero] * 4), self.scale / self._divisor
+            totals, scale = self.fold(loop, add, [zero] * 4), self.scale / self._divisor
         else:
             totals, scale = add(*self._chosen(choice), [zero] * 4), self.scale
         across, down, right, bottom = (total * scale for total in totals)
@@ -215,9 +215,6 @@ class Bin:
     def _choice(self, sample: tuple[Value, Value]) -> Value:
         return (self.rows.origin + sample[0]) * self.choice_stride + self.columns.origin + sample[1]
 
-    def stencil_at(self, row: Value, column: Value) -> Stencil:
-        return self._stencil(self.rows.taps(row, self.rows.has(row)), self.columns.taps(column, self.columns.has(column)))
-
     def _stencil(self, *axes: Any) -> Stencil:
         return Stencil(axes, (self.rows.size, self.columns.size), smooth=self.smooth)
 
@@ -227,7 +224,7 @@ class Bin:
         taps = self.rows.taps(sample[0], choice >= 0), self.columns.taps(sample[1], True)
         return self._stencil(*taps), sample
 
-    def _fold(
+    def fold(
         self, loop: Loop, step: Callable[[Stencil, tuple[Value, Value], Any], Any], state: Any
     ) -> Any:
         def along_row(row: Value, state: Any) -> Any:

@@ -88,7 +88,9 @@ class Family:
         self.aligns = aligns
         self.average = self._pooling(f"{name}_average", _check, Bin.average)
         self.maximum = self._pooling(f"{name}_max", _check, Bin.maximum)
-        self.maximum_with_choice = self._pooling(f"{name}_max_with_index", _check_with_choice, Bin.maximum_with_choice)
+        self.maximum_with_choice = self._pooling(
+            f"{name}_max_with_index", _check_with_choice, Bin.maximum_with_choice
+        )
         select = _operator(f"{name}_max_select", _check, [_general(xla.select)])
         self.average_backward = self._backward(f"{name}_average_backward", self.average, False)
         self.maximum_backward = self._backward(f"{name}_max_backward", select, True)
@@ -101,7 +103,9 @@ class Family:
 
     def _pooling(self, name: str, check: Any, reduce: Callable[..., Any]) -> Operator:
         general = _general(functools.partial(xla.pool, reduce))
-        return _operator(name, check, [*gpu.pooling(reduce), *cpu.pooling(reduce, self.aligns), general])
+        return _operator(
+            name, check, [*gpu.pooling(reduce), *cpu.pooling(reduce, self.aligns), general]
+        )
 
     def _max_forward(self, results: int, call: Call, *operands: jax.Array) -> Any:
         y, choice = self.maximum_with_choice(call, *operands, linear=call.linear)
@@ -123,7 +127,6 @@ class Family:
         if self.aligns:
             slopes = [
                 *gpu.BOX_GRADIENTS,
-                *cpu.box_gradients(of_maximum),
                 _general(xla.box_gradients),
             ]
             to_boxes = Adjoint(f"{name}_boxes", Tangent(linear, position=-1 - of_maximum), slopes)

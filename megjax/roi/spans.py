@@ -137,7 +137,7 @@ class Samples:
         return share
 
     def taps(self, sample: Value, exists: Value) -> list[Tap]:
-        position = self.start + self._steps(sample) * self.step
+        position = scalars.pin(self.start + self._steps(sample) * self.step)
         size = jnp.asarray(self.size).astype(position.dtype)
         near = all_of([exists, position >= -1, position <= size])
         slope: Value = 1.0

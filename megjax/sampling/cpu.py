@@ -1,11 +1,12 @@
 """Sampling on x86.
 
-With many channels, loops run along the channels of one pixel (*rows*). With few, they run along the
-pixels, and LLVM fills each vector with scalar loads (*planes*).
+By *rows*, the innermost loop runs along the channels of one pixel. By *planes* it runs along the
+pixels of one channel, and LLVM fills each vector with scalar loads.
 """
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from megjax.core import cpu
-from megjax.core.algorithm import Algorithm, needs, on_cpu
+from megjax.core.algorithm import Algorithm, Rule, always, needs, on_cpu
 from megjax.core.cpu import VECTOR_RUN, materialize
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, to_pixel, total
@@ -21,93 +22,122 @@ from megjax.sampling import flat
 from megjax.sampling.footprints import Footprint, all_sites, fits_pairs
 from megjax.sampling.options import TAPS, extents_of
 
+# Pixels per scatter, whose updates then stay in cache.
+_RUN = 1024
 
-def _pixel_major(problem: Problem, images: jax.Array) -> jax.Array:
-    """`(images * pixels, channels)`."""
-    folded = flat.fold(problem, images)
-    folded = folded if problem.options.layout.channels_last else cpu.swap_last_axes(folded)
-    return folded.reshape(-1, folded.shape[-1])
+# Channels per fusion in the map's gradient by planes.
+_BLOCK = 8
 
-
-def _from_pixel_major(problem: Problem, rows: jax.Array) -> jax.Array:
-    shape, rows = problem.results[0].shape, materialize(rows.astype(problem.results[0].dtype))
-    if not problem.options.layout.channels_last:
-        rows = cpu.swap_last_axes(
-            rows.reshape(math.prod(shape[: problem.batch_rank + 1]), -1, rows.shape[-1])
-        )
-    return rows.reshape(shape)
+# LLVM unrolls a shorter row of a compiled loop into scalar code.
+_VECTORIZED_LOOP_ROW = 56
 
 
-def _blend(problem: Problem, footprint: Footprint, table: jax.Array, first: jax.Array) -> jax.Array:
+def _as_rows(problem: Problem, images: jax.Array) -> jax.Array:
+    return cpu.as_rows(flat.fold(problem, images), problem.options.layout.channels_last)
+
+
+def _from_rows(problem: Problem, rows: jax.Array) -> jax.Array:
+    return cpu.from_rows(rows, problem.results[0], problem.options.layout)
+
+
+def _footprint(
+    problem: Problem, where: Sequence[jax.Array], by_rows: bool, **options: Any
+) -> Footprint:
+    extents, (site, image) = extents_of(problem), all_sites(problem, *where)
+    return Footprint.of(
+        problem,
+        site,
+        image * extents.image_pixels * (1 if by_rows else extents.channels),
+        **options,
+    )
+
+
+def _blend(problem: Problem, footprint: Footprint, read: Callable[[Value], jax.Array]) -> jax.Array:
     extents = extents_of(problem)
-
-    def read(offset: Value) -> list[jax.Array]:
-        offset = offset if isinstance(offset, int) or table.ndim == 1 else offset[..., 0]
-        return [footprint.gather(table, offset, first).astype(extents.wide)]
-
-    if jnp.issubdtype(extents.dtype, jnp.integer):
-        value = total(weight * read(offset)[0] for offset, weight, _ in footprint.stencil.corners())
-    else:
-        (value,) = footprint.stencil.blend(read)
+    (value,) = footprint.stencil.blend(lambda offset: [read(offset).astype(extents.wide)])
     return to_pixel(
         value if footprint.constant is None else value + footprint.constant, extents.dtype
     )
 
 
-def _sample_rows(problem: Problem, x: jax.Array, *where: jax.Array) -> jax.Array:
-    site, image = all_sites(problem, *where)
-    footprint = Footprint.of(problem, site, image * extents_of(problem).image_pixels, forward=True)
-    footprint = footprint.map(lambda array: array.reshape(-1, 1))
-    return _from_pixel_major(
-        problem, _blend(problem, footprint, _pixel_major(problem, x), footprint.first[:, 0])
-    )
+def _sample_rows(
+    problem: Problem, x: jax.Array, *where: jax.Array, finite: bool = False
+) -> jax.Array:
+    channels, table = extents_of(problem).channels, _as_rows(problem, x)
+    pixels = _footprint(problem, where, True, forward=True, uses=channels, finite=finite)
+
+    def read(offset: Value) -> jax.Array:
+        return pixels.gather(table, offset if isinstance(offset, int) else offset[..., 0])
+
+    return _from_rows(problem, _blend(problem, pixels.map(lambda array: array[..., None]), read))
+
+
+def _sample_rows_checked(problem: Problem, x: jax.Array, *where: jax.Array) -> Any:
+    """Silencing the taps of weight 0 doubles the time with few channels. Finite ones need none."""
+    quick, careful = (functools.partial(_sample_rows, problem, finite=f) for f in (True, False))
+    return lax.cond(jnp.isfinite(x.sum(dtype=extents_of(problem).wide)), quick, careful, x, *where)
 
 
 def _sample_planes(problem: Problem, x: jax.Array, *where: jax.Array) -> jax.Array:
     extents, (items, lines, width) = extents_of(problem), flat.grid_shape(problem)
-    site, image = all_sites(problem, *where)
-    footprint = Footprint.of(
-        problem, site, image * (extents.channels * extents.image_pixels), forward=True
-    )
+    pixels = _footprint(problem, where, False, forward=True, uses=extents.channels)
     # XLA splits only the outermost axis among threads, so that one takes in the lines as well.
     shape = (items, extents.channels, lines, width)
-    footprint = footprint.map(
-        lambda array: jnp.broadcast_to(array[:, None], shape).reshape(-1, width)
-    )
-    channel = lax.broadcasted_iota(jnp.int32, shape, 1).reshape(-1, width)
-    y = _blend(problem, footprint, x.ravel(), footprint.first + channel * extents.image_pixels)
+    values = pixels.map(lambda array: jnp.broadcast_to(array[:, None], shape).reshape(-1, width))
+    plane = lax.broadcasted_iota(jnp.int32, shape, 1).reshape(-1, width) * extents.image_pixels
+    y = _blend(problem, values, lambda offset: values.gather(x.ravel(), offset, plane))
     return materialize(y).reshape(problem.output.shape)
 
 
-def _image_gradient(
+def _spread_in_loop(
     by_rows: bool, problem: Problem, cotangent: jax.Array, *where: jax.Array
 ) -> jax.Array:
-    """One compiled loop over the pixels. XLA's scatter would first write out every update."""
-    extents, (items, lines, width) = extents_of(problem), flat.grid_shape(problem)
-    channels, pixels, images = extents.channels, extents.image_pixels, math.prod(extents.images)
-    site, image = all_sites(problem, *where)
-    footprint = Footprint.of(
-        problem, site, image * pixels * (1 if by_rows else channels), forward=False
-    )
-    footprint = footprint.map(jnp.ravel)
-    source = _pixel_major(problem, cotangent) if by_rows else cotangent.ravel()
+    """One compiled loop over the pixels, which adds in place."""
+    extents = extents_of(problem)
+    planes, pixels = 1 if by_rows else extents.channels, extents.output_pixels
+    footprint = _footprint(problem, where, by_rows, forward=False).map(jnp.ravel)
+    source = _as_rows(problem, cotangent) if by_rows else cotangent.ravel()
 
     def add_pixel(item: jax.Array, pixel: jax.Array, sums: jax.Array) -> jax.Array:
-        own = footprint.map(lambda array: cpu.read(array, item * (lines * width) + pixel))
-        for channel in range(1 if by_rows else channels):
-            plane = item if by_rows else item * channels + channel
-            value = cpu.read(source, plane * (lines * width) + pixel).astype(extents.wide)
+        own = footprint.map(lambda array: cpu.read(array, item * pixels + pixel))
+        for plane in range(planes):
+            value = cpu.read(source, (item * planes + plane) * pixels + pixel).astype(extents.wide)
             for offset, _, (share,) in own.stencil.spread([value]):
-                cell = own.first + channel * pixels + offset
-                sums = cpu.write(sums, cpu.read(sums, cell) + share, cell)
+                sums = cpu.add(sums, share, own.first + plane * extents.image_pixels + offset)
         return sums
 
     def add_item(item: jax.Array, sums: jax.Array) -> Any:
-        return lax.fori_loop(0, lines * width, functools.partial(add_pixel, item), sums)
+        return lax.fori_loop(0, pixels, functools.partial(add_pixel, item), sums)
 
-    shape = (images * pixels, channels) if by_rows else (images * pixels * channels,)
-    sums = lax.fori_loop(0, items, add_item, jnp.zeros(shape, extents.wide))
-    return _from_pixel_major(problem, sums) if by_rows else sums.reshape(problem.results[0].shape)
+    zeros = jnp.zeros(problem.results[0].size, extents.wide).reshape(-1, *source.shape[1:])
+    sums: jax.Array = lax.fori_loop(0, math.prod(extents.items), add_item, zeros)
+    return _from_rows(problem, sums) if by_rows else sums.reshape(problem.results[0].shape)
+
+
+def _spread_by_scatter(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
+    """XLA's scatter has its updates written out first, so it is given a run of pixels at a time."""
+    extents, source = extents_of(problem), _as_rows(problem, cotangent)
+    footprint = _footprint(problem, where, True, forward=False).map(jnp.ravel)
+    length = min(_RUN, len(source))
+
+    def add_run(number: jax.Array, sums: jax.Array) -> jax.Array:
+        # The last run is moved back to fit, and skips the pixels that it meets again.
+        start = jnp.minimum(number * length, len(source) - length)
+        fresh = start + jnp.arange(length) >= number * length
+        own = footprint.map(
+            lambda array: materialize(lax.dynamic_slice_in_dim(array, start, length))
+        )
+        offsets, weights, _ = zip(*own.stencil.corners(), strict=True)
+        values = lax.dynamic_slice_in_dim(source, start, length).astype(extents.wide)
+        (shares,) = own.stencil.weigh(
+            materialize(jnp.where(fresh, jnp.stack(weights), 0))[..., None], [values]
+        )
+        return cpu.scatter_add(
+            sums, jnp.stack([own.first + offset for offset in offsets]), materialize(shares)
+        )
+
+    zeros = jnp.zeros(problem.results[0].size, extents.wide).reshape(-1, extents.channels)
+    return _from_rows(problem, lax.fori_loop(0, -(-len(source) // length), add_run, zeros))
 
 
 def _coordinates_gradient(
@@ -115,124 +145,164 @@ def _coordinates_gradient(
 ) -> jax.Array:
     extents, shape = extents_of(problem), flat.grid_shape(problem)
     channels, wide, last = extents.channels, extents.wide, problem.options.layout.channels_last
-    site, image = all_sites(problem, *where)
-    footprint = Footprint.of(
-        problem,
-        site,
-        image * extents.image_pixels * (1 if by_rows or last else channels),
-        forward=False,
-    )
+    site, _ = all_sites(problem, *where)
+    block = max(n for n in range(1, _BLOCK + 1) if channels % n == 0)
+    footprint = _footprint(problem, where, by_rows or last, forward=False, uses=channels // block)
     footprint = footprint.map(lambda array: array.reshape(-1, shape[-1]))
     offsets = [offset for offset, _, _ in footprint.stencil.corners()]
 
-    def beyond_fill(values: jax.Array) -> jax.Array:
-        return values.astype(wide) - site.stencil.fill if site.stencil.fill else values.astype(wide)
+    def above_fill(table: jax.Array, offset: Value, plane: Value = 0) -> jax.Array:
+        values = footprint.gather(table, offset, plane).astype(wide)
+        return values - site.stencil.fill if site.stencil.fill else values
+
+    def of_block(first: Value) -> list[jax.Array]:
+        axis, pixels = 2 if last else 1, extents.image_pixels
+        scales = lax.dynamic_slice_in_dim(flat.fold(problem, cotangent), first, block, axis)
+        dots = []
+        for channel, scale in enumerate(jnp.unstack(scales, axis=axis)):
+            table = (
+                x.reshape(-1, channels)[:, channel]
+                if last
+                else x.ravel()[channel * pixels :][: x.size - (block - 1) * pixels]
+            )
+            dots.append(
+                [
+                    above_fill(table, o, first * pixels) * scale.reshape(-1, shape[-1]).astype(wide)
+                    for o in offsets
+                ]
+            )
+        return _packed_slopes(footprint, [total(corner) for corner in zip(*dots, strict=True)])
 
     if by_rows:
         table, scale = (
-            _pixel_major(problem, x),
-            _pixel_major(problem, cotangent).reshape(-1, shape[-1], channels).astype(wide),
+            _as_rows(problem, x),
+            _as_rows(problem, cotangent).reshape(-1, shape[-1], channels),
         )
-        terms = tuple(beyond_fill(footprint.gather(table, offset)) * scale for offset in offsets)
+        terms = tuple(above_fill(table, offset) * scale.astype(wide) for offset in offsets)
+        # One reduction with several results stays a single fusion, gathers and all.
         dots = lax.reduce(
             terms, (wide.type(0),) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), [2]
         )
+        packed = _packed_slopes(footprint, dots)
     else:
-        scales = [
-            s.reshape(-1, shape[-1]).astype(wide)
-            for s in jnp.unstack(flat.fold(problem, cotangent), axis=2 if last else 1)
-        ]
-        if last:
-            tables = [x.reshape(-1, channels)[:, channel] for channel in range(channels)]
-        else:
-            length = x.size - (channels - 1) * extents.image_pixels
-            tables = [
-                x.ravel()[channel * extents.image_pixels :][:length] for channel in range(channels)
-            ]
-        dots = [
-            total(
-                beyond_fill(footprint.gather(t, offset)) * s
-                for t, s in zip(tables, scales, strict=True)
-            )
-            for offset in offsets
-        ]
-
-    def slope(axis: int) -> jax.Array:
-        terms = (
-            jnp.where(rate == 0, 0, rate * dot)
-            for rate, dot in zip(footprint.slopes(axis), dots, strict=True)
+        zeros = (
+            [jnp.zeros(slope.shape, slope.dtype) for slope in jax.eval_shape(of_block, 0)]
+            if block < channels
+            else []
         )
-        return total(terms)
+        packed = (
+            of_block(0)
+            if block == channels
+            else lax.fori_loop(
+                0,
+                channels // block,
+                lambda k, sums: list(map(jnp.add, sums, of_block(k * block))),
+                zeros,
+            )
+        )
 
-    # A fusion has one result, but a complex one holds two slopes.
-    both = materialize(lax.complex(slope(0), slope(1)))
-    slopes = [
-        both.real,
-        both.imag,
-        *(materialize(slope(axis)) for axis in range(2, len(site.sizes))),
-    ]
-    entries = site.pull_back([slope.reshape(shape) for slope in slopes])
+    both, *others = materialize(packed)
+    entries = site.pull_back([slope.reshape(shape) for slope in (both.real, both.imag, *others)])
     if problem.options.has_matrix:
         gradient = jnp.stack([entry.sum((1, 2)) for entry in entries], -1)
     else:
+        # XLA fuses nothing into a concatenation along the last axis.
+        full = (*shape, len(entries))
         gradient = lax.select_n(
-            lax.broadcasted_iota(jnp.int32, (*shape, len(entries)), 3),
-            *(jnp.broadcast_to(e[..., None], (*shape, len(entries))) for e in entries),
+            lax.broadcasted_iota(jnp.int32, full, 3),
+            *(jnp.broadcast_to(e[..., None], full) for e in entries),
         )
     return flat.unfold_coordinates_gradient(problem, gradient)
+
+
+def _packed_slopes(footprint: Footprint, dots: Sequence[jax.Array]) -> list[jax.Array]:
+    """From each corner's values dotted with the cotangent. One complex result holds two slopes."""
+    down, across, *others = (
+        total(
+            jnp.where(rate == 0, 0, rate * dot)
+            for rate, dot in zip(footprint.slopes(axis), dots, strict=True)
+        )
+        for axis in range(len(footprint.sizes))
+    )
+    return [lax.complex(down, across), *others]
 
 
 def _workspace(by_rows: bool, problem: Problem) -> int:
     extents = extents_of(problem)
     rank, taps = len(extents.image_size), TAPS[problem.options.interpolation]
     per_pixel = 2 + rank * (1 if fits_pairs(problem) else 2 * taps)
-    transposed = by_rows and not problem.options.layout.channels_last and extents.channels > 1
-    copies = (
-        math.prod(extents.images) * extents.image_pixels * extents.channels + problem.output.size
-    ) * transposed
+    transposes = by_rows and not problem.options.layout.channels_last and extents.channels > 1
+    copies = _image_elements(problem) + problem.output.size if transposes else 0
     return int(extents.wide.itemsize * (per_pixel * math.prod(flat.grid_shape(problem)) + copies))
 
 
-def _prefers_rows(problem: Problem) -> bool:
+def _image_elements(problem: Problem) -> int:
     extents = extents_of(problem)
-    dense = (
-        4 * problem.output.size
-        >= math.prod(extents.images) * extents.image_pixels * extents.channels
+    return math.prod(extents.images) * extents.image_pixels * extents.channels
+
+
+def _channels(problem: Problem) -> int:
+    return extents_of(problem).channels
+
+
+def _repays_checking(problem: Problem) -> bool:
+    reads_most = 4 * problem.output.size >= _image_elements(problem)
+    is_float = jnp.issubdtype(problem.output.dtype, jnp.floating)
+    return (
+        1 < _channels(problem) < VECTOR_RUN
+        and problem.output.size > 2**14
+        and reads_most
+        and is_float
+        and problem.options.interpolation == "linear"
     )
-    return extents.channels >= VECTOR_RUN and (problem.options.layout.channels_last or dense)
+
+
+def _algorithm(
+    name: str, run: Callable[..., Any], *requires: Rule, suits: Callable[[Problem], bool] = always
+) -> Algorithm:
+    return Algorithm(
+        name, run, (on_cpu, *requires), suits, functools.partial(_workspace, "planes" not in name)
+    )
 
 
 _CHANNELS_FIRST = needs(
     lambda p: not p.options.layout.channels_last, "needs a channels-first layout"
 )
-_FEW_CHANNELS = needs(
-    lambda p: extents_of(p).channels < VECTOR_RUN, f"needs fewer than {VECTOR_RUN} channels"
+_FEW_CHANNELS = needs(lambda p: _channels(p) <= _BLOCK, f"needs at most {_BLOCK} channels")
+_spread_planes, _spread_rows = (
+    functools.partial(_spread_in_loop, by_rows) for by_rows in (False, True)
 )
 
-
-def _algorithms(
-    by_rows: Any, by_planes: Any, both: tuple[Any, ...], planes: tuple[Any, ...]
-) -> list[Algorithm]:
-    return [
-        Algorithm(
-            "cpu_planes",
-            by_planes,
-            (on_cpu, *both, *planes),
-            lambda p: not _prefers_rows(p),
-            functools.partial(_workspace, False),
-        ),
-        Algorithm(
-            "cpu_rows", by_rows, (on_cpu, *both), workspace=functools.partial(_workspace, True)
-        ),
-    ]
-
-
-SAMPLE = _algorithms(_sample_rows, _sample_planes, (), (_CHANNELS_FIRST,))
-IMAGE_GRADIENT = _algorithms(
-    *(functools.partial(_image_gradient, r) for r in (True, False)),
-    (cpu.compiles_loops,),
-    (_CHANNELS_FIRST, _FEW_CHANNELS),
-)
-COORDINATES_GRADIENT = _algorithms(
-    *(functools.partial(_coordinates_gradient, r) for r in (True, False)), (), (_FEW_CHANNELS,)
-)
+SAMPLE = [
+    # Needs no transposes, which cost more than vector loads along the channels would save.
+    _algorithm("cpu_planes", _sample_planes, _CHANNELS_FIRST),
+    _algorithm("cpu_rows_checked", _sample_rows_checked, suits=_repays_checking),
+    _algorithm("cpu_rows", _sample_rows),
+]
+IMAGE_GRADIENT = [
+    _algorithm(
+        "cpu_planes",
+        _spread_planes,
+        cpu.compiles_loops,
+        _CHANNELS_FIRST,
+        _FEW_CHANNELS,
+        suits=lambda p: p.options.interpolation != "cubic",
+    ),
+    _algorithm(
+        "cpu_rows",
+        _spread_rows,
+        cpu.compiles_loops,
+        suits=lambda p: not VECTOR_RUN <= _channels(p) < _VECTORIZED_LOOP_ROW,
+    ),
+    # Vectorized at any width, and needs no compiled loop.
+    _algorithm("cpu_scatter", _spread_by_scatter),
+]
+COORDINATES_GRADIENT = [
+    _algorithm(
+        "cpu_planes",
+        functools.partial(_coordinates_gradient, False),
+        lambda p: _CHANNELS_FIRST(p) and _FEW_CHANNELS(p),
+        suits=lambda p: _channels(p) < 3 or not p.options.layout.channels_last,
+    ),
+    _algorithm("cpu_rows", functools.partial(_coordinates_gradient, True)),
+]

@@ -4,6 +4,7 @@ XLA would otherwise work them out again for each channel, in scalar code.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -14,12 +15,15 @@ import jax.numpy as jnp
 from megjax.core import scalars
 from megjax.core.cpu import materialize, take
 from megjax.core.problem import Problem
-from megjax.core.scalars import Value, all_of, product, select
+from megjax.core.scalars import Value, product, select
 from megjax.core.stencil import Stencil, Tap
 from megjax.core.tables import positions
 from megjax.sampling import flat
-from megjax.sampling.geometry import Site, split_position
+from megjax.sampling.geometry import Site, is_periodic, split_position
 from megjax.sampling.options import extents_of
+
+# Up to this many times, working out a clamped position again is cheaper than storing it.
+_RECOMPUTED_USES = 3
 
 
 def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
@@ -66,6 +70,7 @@ class Footprint:
       first: what its cells' offsets are counted from.
       axes: the arrays that `taps_of` turns into each axis's taps.
       constant: the fill's share, or a dead pixel's value. None if that is never needed.
+      finite: see `Stencil`.
     """
 
     first: Value
@@ -73,23 +78,41 @@ class Footprint:
     constant: jax.Array | None
     taps_of: Callable[[Any], list[Tap]]
     sizes: tuple[int, ...]
+    finite: bool
 
     @classmethod
-    def of(cls, problem: Problem, site: Site, start: jax.Array, forward: bool) -> Self:
-        """`start` is the offset of each pixel's image."""
+    def of(
+        cls,
+        problem: Problem,
+        site: Site,
+        start: jax.Array,
+        *,
+        forward: bool,
+        uses: float = math.inf,
+        finite: bool = False,
+    ) -> Self:
+        """`start` is the offset of each pixel's image. `uses` is how often a weight will be read."""
         sampling, shape = problem.options, flat.grid_shape(problem)
         # A NaN weight gives a dead pixel its value for free, if that value can only be NaN.
-        by_weight = (
-            forward and sampling.undefined_value != 0 and sampling.interpolation != "nearest"
-        )
+        by_weight = forward and sampling.undefined_value != 0
         by_weight = by_weight and sampling.rule != "perspective" and not sampling.indexed
         constant = None
         if forward and not (by_weight and site.stencil.fill == 0):
             (fill,) = site.stencil.blend(lambda _: [jnp.zeros((), site.positions[0].dtype)])
             constant = jnp.where(site.live, fill, site.substitute)
         first, axes, taps_of = (_pairs if fits_pairs(problem) else _cells)(site, by_weight)
-        footprint = cls(first + start, axes, constant, taps_of, tuple(site.sizes))
-        return footprint.map(lambda array: materialize(jnp.broadcast_to(array, shape)))
+        lazy = cls(
+            first + start,
+            axes,
+            constant,
+            taps_of,
+            tuple(site.sizes),
+            finite or jnp.issubdtype(site.dtype, jnp.integer),
+        )
+        lazy = lazy.map(lambda array: jnp.broadcast_to(array, shape))
+        kept = lazy.map(materialize)
+        is_cheap = sampling.interpolation != "cubic" and not is_periodic(site.border)
+        return replace(kept, axes=lazy.axes) if is_cheap and uses <= _RECOMPUTED_USES else kept
 
     def map(self, function: Callable[[jax.Array], jax.Array]) -> Self:
         first, axes, constant = jax.tree.map(function, (self.first, self.axes, self.constant))
@@ -97,10 +120,14 @@ class Footprint:
 
     @property
     def stencil(self) -> Stencil:
-        return Stencil([self.taps_of(axis) for axis in self.axes], self.sizes[: len(self.axes)])
+        return Stencil(
+            [self.taps_of(axis) for axis in self.axes],
+            self.sizes[: len(self.axes)],
+            finite=self.finite,
+        )
 
-    def gather(self, table: jax.Array, offset: Value, first: Value = None) -> jax.Array:
-        first = self.first if first is None else first
+    def gather(self, table: jax.Array, offset: Value, plane: Value = 0) -> jax.Array:
+        first = self.first + plane
         if not isinstance(offset, int):
             return take(table, first + offset)
         # Equally long views share one index and one bounds check.
@@ -119,7 +146,8 @@ def _cells(site: Site, by_weight: bool) -> tuple[Value, Any, Callable[[Any], lis
     """Any taps: a cell, a weight and a slope for each."""
     if site.sampling.interpolation == "nearest":
         ((offset, _, inside),) = site.stencil.corners()
-        weight = jnp.where(all_of([site.live, inside]), 1, 0).astype(site.positions[0].dtype)
+        weight = jnp.where(site.live, select(inside, 1, 0), jnp.nan if by_weight else 0)
+        weight = weight.astype(site.positions[0].dtype)
         return offset, [weight], lambda weight: [Tap(0, weight)]
     axes = [
         [
@@ -145,13 +173,17 @@ def _pairs(site: Site, by_weight: bool) -> tuple[Value, Any, Callable[[Any], lis
     for position, size, (near, far) in zip(
         site.positions, site.sizes, site.stencil.axes, strict=True
     ):
-        whole, fraction = split_position(position, "linear", site.border)
-        cell = jnp.minimum(near.cell if is_constant else jnp.minimum(near.cell, far.cell), size - 2)
-        direction = 1.0 if is_constant else (far.cell - near.cell).astype(fraction.dtype)
-        if is_constant:
-            beyond = scalars.clamp_float(position, -2, size + 1) - cell.astype(fraction.dtype)
+        if is_periodic(site.border):
+            _, fraction = split_position(position, "linear", site.border)
+            cell = jnp.minimum(jnp.minimum(near.cell, far.cell), size - 2)
+            direction = (far.cell - near.cell).astype(position.dtype)
+            beyond = (near.cell - cell).astype(position.dtype) + fraction * direction
         else:
-            beyond = (near.cell - cell).astype(fraction.dtype) + fraction * direction
+            margin = 2 if is_constant else 0
+            whole = jnp.floor(scalars.clamp_float(position, 0, size - 2))
+            cell = whole.astype(jnp.int32)
+            direction = ((position >= 0) & (position < size - 1)).astype(position.dtype)
+            beyond = scalars.clamp_float(position, -margin, size - 1 + margin) - whole
         first = first * size + cell
         axes.append(
             (

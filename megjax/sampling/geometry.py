@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from megjax.core import scalars
-from megjax.core.scalars import Lanes, Value, all_of, is_finite, select, total
+from megjax.core.scalars import Lanes, Value, all_of, is_finite, pin, select, total
 from megjax.core.stencil import Read, Stencil, Tap
 from megjax.sampling.options import TAPS, Sampling
 
@@ -211,14 +211,16 @@ class Site:
         width = len(pixel) + 1
         rows = [matrix[start : start + width] for start in range(0, len(matrix), width)]
         mapped = [
-            total([*(m * index for m, index in zip(row, self._indices, strict=False)), row[-1]])
+            total(
+                [*(pin(m * index) for m, index in zip(row, self._indices, strict=False)), row[-1]]
+            )
             for row in rows
         ]
         if self.sampling.rule == "perspective":
             denominator = mapped.pop()
             self.has_denominator = denominator != 0
             denominator = jnp.where(self.has_denominator, denominator, 1)
-            mapped = [scalars.divide(numerator, denominator) for numerator in mapped]
+            mapped = [pin(scalars.divide(numerator, denominator)) for numerator in mapped]
             self.rates = [1 / denominator] * len(mapped)
         return mapped[::-1]
 
@@ -240,6 +242,6 @@ class Site:
                     position = jnp.where(abs(position) < _FAR, position, value - value)
                 position, direction = pad_position(position, size, self.border)
                 self.rates[axis] *= direction
-            positions.append(position)
+            positions.append(pin(position))
         self.border = "replicate" if pads_position else self.border
         return positions
