@@ -1,6 +1,6 @@
 """Compiles kernels down to machine code on a machine that has no GPU.
 
-Usage: python -m tests.compile_kernels CAPABILITY [EVERY]
+Usage: python -m tests.compile_kernels CAPABILITY [--all]
 
 One process can compile for one compute capability only. With MOSAIC_GPU_DUMP_PTX=1,
 MOSAIC_GPU_DUMP_PTXAS=1 and MOSAIC_GPU_DUMP_TO=<folder>, each kernel's PTX and register count are
@@ -46,18 +46,20 @@ def compile_for_gpu(function, *arrays, capability=(9, 0)):
         return jax.jit(lambda *a: function(*a)).lower(*specs).compile()
 
 
-def main(capability, every):
-    """Compiles each algorithm of each primitive once, and the default choice for some more cases."""
+def main(capability, every_algorithm):
+    """Compiles every primitive's default and reproducible kernels, or all of its kernels."""
     compiled, kernels = set(), 0
-    for number, case in enumerate(CASES):
-        pairs = (
-            eligible("gpu", case.forward_and_backward, *case.arrays)
-            if case.dtype != "float64"
-            else set()
-        )
-        names = {name for _, name in pairs - compiled} if every == 1 else set()
+    for case in CASES:
+        if case.dtype == "float64":
+            continue
+        pairs = eligible("gpu", case.forward_and_backward, *case.arrays)
+        if every_algorithm:
+            names = {name for _, name in pairs - compiled} or {"pallas" for _ in pairs}
+        else:
+            new = {(p, n) for p, n in pairs if p not in dict(compiled)}
+            names = {n if "exact" in n and "remap" in p else "pallas" for p, n in new}
         compiled |= pairs
-        for name in sorted(names or ({"pallas"} if pairs and number % every == 0 else ())):
+        for name in sorted(names):
             with running_on("gpu", name):
                 program = compile_for_gpu(
                     case.forward_and_backward, *case.arrays, capability=capability
@@ -70,4 +72,4 @@ def main(capability, every):
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    main(tuple(map(int, sys.argv[1].split("."))), int(sys.argv[2]) if sys.argv[2:] else 1)
+    main(tuple(map(int, sys.argv[1].split("."))), "--all" in sys.argv)
