@@ -1,4 +1,4 @@
-"""Whole training steps, since an operator's cost includes what it does to its neighbours' fusion."""
+"""Whole training steps, since an operator also changes how its neighbours are fused."""
 
 import functools
 from collections.abc import Callable, Iterator

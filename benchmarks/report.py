@@ -19,8 +19,8 @@ GROUPS = {
 }
 
 HEADER = (
-    "| workload | pass | ms | eager | floor | framework | ratio | oneDNN, ORT | stock JAX | compile s "
-    "| scratch / moved | algorithms | skipped |\n" + "|---" * 13 + "|"
+    "| workload | pass | ms | eager | floor | framework | ratio | oneDNN, ORT | stock JAX "
+    "| compile s | scratch / moved | algorithms | skipped |\n" + "|---" * 13 + "|"
 )
 
 

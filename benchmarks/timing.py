@@ -64,6 +64,8 @@ def interleaved(
 ) -> dict[str, float]:
     """Each runner's best median over several bursts. One that is far behind gets a single burst."""
     queued = jax.default_backend() == "gpu"
+    for runner in runners.values():
+        runner.wait(runner.call())
     best = {name: runner.seconds(1, queued) for name, runner in runners.items()}
     for _ in range(rounds):
         for name, runner in runners.items():

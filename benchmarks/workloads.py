@@ -53,7 +53,8 @@ class Workload:
         return 2 if self.family == "sampling" and self.function != "affine_grid" else 1
 
     def __str__(self) -> str:
-        return f"{self.name} {self.function} {'x'.join(map(str, self.shape))} {self.layout} {self.dtype}"
+        shape = "x".join(map(str, self.shape))
+        return f"{self.name} {self.function} {shape} {self.layout} {self.dtype}"
 
     def arrange(self, array: Any) -> np.ndarray:
         """From channels-first to the layout."""

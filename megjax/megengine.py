@@ -86,10 +86,7 @@ def roi_align(
 ) -> jax.Array:
     """`megjax.roi_align`, except that cells outside are 0 and a box's smallest length is 0."""
     samples = Arguments("roi_align").sizes("sample_points", sample_points, 2)
-    y: jax.Array = roi.aligner(output_shape, mode, spatial_scale, samples, aligned, "NCHW", True)(
-        rois, inp
-    )
-    return y
+    return roi.aligner(output_shape, mode, spatial_scale, samples, aligned, "NCHW", True)(rois, inp)
 
 
 def remap(

@@ -43,7 +43,7 @@ class Channels:
     def assign(
         self, thread: jax.Array, sites: Sequence[int], groups: int
     ) -> tuple[Any, list[Any], Any]:
-        """A thread's item, site and group, so that neighbouring threads touch neighbouring memory."""
+        """A thread's item, site and group, so that adjacent threads touch adjacent memory."""
         if self.last:
             item, *site, group = unravel(thread, (*sites, groups))
         else:

@@ -51,7 +51,7 @@ def looped(
     *,
     run_bytes: int,
 ) -> list[jax.Array]:
-    """Any window: a thread owns one position and a run of the inner axis, and loops over sources."""
+    """Any window: a thread owns one position and a run of the inner axis, and loops."""
     outer, inner = inputs[0].shape[0], inputs[0].shape[-1]
     channels = Channels(
         inner, min(run_length(inputs[0].dtype, inner, limit=run_bytes), 8), last=True
@@ -98,7 +98,7 @@ def tiled(
 ) -> list[jax.Array]:
     """Small, regular windows: a thread owns a tile of positions, and loads each source once.
 
-    The tile is `rows` high and `run_bytes` wide: along the inner axis, or else the last spatial one.
+    The tile is `rows` high and `run_bytes` wide: along the inner axis, or else the last swept one.
     """
     outer, inner = inputs[0].shape[0], inputs[0].shape[-1]
     counts = [sweep.count for sweep in sweeps]

@@ -47,7 +47,7 @@ class Plan:
     def locate(
         self, thread: jax.Array, groups: int, rois: Buffer, first_images: Buffer
     ) -> tuple[Any, Any, Any, Any]:
-        """A thread's bin, the image that it reads, its own place but for the group, and the group."""
+        """A thread's bin, the image that it reads, its place without the group, and the group."""
         box, (row, column), group = self.channels.assign(thread, self.output_size, groups)
         rules = self.bin_at([rois.load(box * 5 + entry)[0] for entry in range(5)], (row, column))
         image = rules.image

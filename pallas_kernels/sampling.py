@@ -99,7 +99,7 @@ def sample(plan: Plan, x: jax.Array) -> jax.Array:
 
     output = jax.ShapeDtypeStruct(channels.shape(plan.items, plan.pixels), x.dtype)
     threads = plan.items * plan.pixels * channels.groups
-    return jnp.asarray(simt.launch(remap_forward, threads, [x, *plan.inputs], [output])[0])
+    return simt.launch(remap_forward, threads, [x, *plan.inputs], [output])[0]
 
 
 def image_gradient(

@@ -67,7 +67,7 @@ class Buffer:
         self._access(emit, index, values, plgpu.RefType())
 
     def add(self, index: Any, values: Lanes) -> None:
-        """Adds floats atomically: in one instruction for float32, from compute capability 9.0 on."""
+        """Adds floats atomically: in one instruction for float32, from capability 9.0 on."""
         size = self.dtype.itemsize
         kind, register = ("f32", "f") if size == 4 else ("f64", "d")
 
@@ -151,7 +151,7 @@ def launch(
     structure = jax.tree.structure([list(inputs), list(accumulators), list(outputs)])
 
     def kernel(*refs: Any) -> None:
-        read, added, written = structure.unflatten(refs)
+        read, added, written = jax.tree.unflatten(structure, refs)
         buffers = [
             None if ref is None else Buffer(jax.tree.leaves(ref)) for ref in read + written + added
         ]
@@ -171,7 +171,9 @@ def launch(
     specs, structure = jax.tree.flatten([*outputs, *accumulators])
     flat = zip([*written, *map(jax.freeze, sums)], specs, strict=True)
     return list(
-        structure.unflatten([lax.optimization_barrier(a).reshape(spec.shape) for a, spec in flat])
+        jax.tree.unflatten(
+            structure, [lax.optimization_barrier(a).reshape(spec.shape) for a, spec in flat]
+        )
     )
 
 

@@ -27,7 +27,7 @@ def unpool(x: jax.Array, indices: jax.Array, sizes: Sequence[int]) -> jax.Array:
         y.store(thread * run, values)
 
     outputs = [jax.ShapeDtypeStruct(shape, x.dtype)]
-    return jnp.asarray(simt.launch(unpool_gather, claims.size // run, [x, claims], outputs)[0])
+    return simt.launch(unpool_gather, claims.size // run, [x, claims], outputs)[0]
 
 
 def unpool_backward(cotangent: jax.Array, indices: jax.Array) -> jax.Array:
@@ -42,7 +42,7 @@ def unpool_backward(cotangent: jax.Array, indices: jax.Array) -> jax.Array:
 
     inputs = [cotangent, indices, _claims(indices, cotangent.shape)]
     outputs = [jax.ShapeDtypeStruct(indices.shape, cotangent.dtype)]
-    return jnp.asarray(simt.launch(unpool_backward_gather, indices.size, inputs, outputs)[0])
+    return simt.launch(unpool_backward_gather, indices.size, inputs, outputs)[0]
 
 
 def _claims(indices: jax.Array, shape: Sequence[int]) -> jax.Array:
@@ -53,9 +53,7 @@ def _claims(indices: jax.Array, shape: Sequence[int]) -> jax.Array:
         when(in_range, lambda: claims.maximum(target, thread + 1))
 
     accumulators = [jax.ShapeDtypeStruct(shape, jnp.int32)]
-    return jnp.asarray(
-        simt.launch(unpool_claim, indices.size, [indices], accumulators=accumulators)[0]
-    )
+    return simt.launch(unpool_claim, indices.size, [indices], accumulators=accumulators)[0]
 
 
 def _target(

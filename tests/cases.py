@@ -212,8 +212,16 @@ def boxes(count=5, scale=1.0):
     """Ordinary ones, then padding, inverted, tiny and overhanging ones, for two 9 x 11 images."""
     corner = rng.uniform(-1, 6, (count, 2))
     ordinary = np.c_[rng.integers(2, size=count), corner, corner + rng.uniform(1, 8, (count, 2))]
-    odd = [[-1, 1, 1, 4, 4], [2, 1, 1, 4, 4], [0, np.nan, 0, 3, 3], [1, 0, 0, np.inf, 3], [1, 6.1, 5.2, 2.3, 1.4],
-           [0, 3.1, 3.2, 3.3, 3.4], [1, -20.3, -9.1, 31.2, 17.7], [0, 20, 20, 30.1, 30.2]]  # fmt: skip
+    odd = [
+        [-1, 1, 1, 4, 4],
+        [2, 1, 1, 4, 4],
+        [0, np.nan, 0, 3, 3],
+        [1, 0, 0, np.inf, 3],
+        [1, 6.1, 5.2, 2.3, 1.4],
+        [0, 3.1, 3.2, 3.3, 3.4],
+        [1, -20.3, -9.1, 31.2, 17.7],
+        [0, 20, 20, 30.1, 30.2],
+    ]
     return (np.r_[ordinary, odd] / [1, scale, scale, scale, scale]).astype(np.float32)
 
 

@@ -1,7 +1,7 @@
 """Runs the GPU kernels' bodies in NumPy, all threads in lockstep.
 
 An access that is out of bounds, misaligned or too wide raises, and so does an output that is not
-written exactly once. This proves a kernel's logic; `test_kernel_compilation.py` covers its lowering.
+written exactly once. This proves a kernel's logic, not its lowering.
 """
 
 import contextlib

@@ -36,7 +36,7 @@ MISTAKES = {
         x[:, :, :0], 2, padding=1
     ),
     r"kernel_size \(9, 9\).*larger than.*\(8, 8\)": lambda: megjax.max_pool2d(x, 9),
-    r"dilation \(1, 2\).*larger than.*\(1, 2\)": lambda: megjax.max_pool2d(
+    r"dilation \(2, 2\).*larger than.*\(1, 2\)": lambda: megjax.max_pool2d(
         x[..., :1, :2], (1, 3), dilation=2
     ),
     r"spatial size \(8, 3\).*layout": lambda: megjax.max_pool2d(x.transpose(0, 2, 3, 1), 4),
@@ -132,7 +132,7 @@ def test_a_mistake_is_named(message):
 
 
 def test_backward_primitives_check_their_operands():
-    call = Call(_parse_sliding("pool", "NCHW", 2, None, 0, 1, False, False), Policy())
+    call = Call(_parse_sliding("pool2d", "NCHW", 2, None, 0, 1, False, False), Policy())
     y = x[..., :4, :4]
     with pytest.raises(
         ValueError, match=r"avg_pool_backward: the cotangent must be .*\[2, 3, 4, 4\]"

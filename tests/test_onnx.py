@@ -78,18 +78,14 @@ def GlobalMaxPool(x):
 
 
 def MaxUnpool(x, indices, output_shape=None, *, kernel_shape, strides):
-    # Its indices refer to the default size, which is then padded to the requested one.
     size = [(n - 1) * s + k for n, s, k in zip(x.shape[2:], strides, kernel_shape, strict=True)]
-    indices = indices - _plane_starts((*x.shape[:2], *size))
+    shape = (*x.shape[:2], *size) if output_shape is None else tuple(output_shape)
+    indices = indices - _plane_starts(shape)
     if len(size) > 3:
-        y = megjax.max_unpool1d(
-            *(a.reshape(*x.shape[:2], -1) for a in (x, indices)), 1, output_size=math.prod(size)
-        )
-        return [y.reshape(*x.shape[:2], *size)]
-    y = getattr(megjax, f"max_unpool{len(size)}d")(x, indices, kernel_shape, strides)
-    return [
-        y if output_shape is None else np.pad(y, [(0, extra) for extra in output_shape - y.shape])
-    ]
+        flat = (array.reshape(*x.shape[:2], -1) for array in (x, indices))
+        return [megjax.max_unpool1d(*flat, 1, output_size=math.prod(size)).reshape(shape)]
+    unpool = getattr(megjax, f"max_unpool{len(size)}d")
+    return [unpool(x, indices, kernel_shape, strides, output_size=output_shape)]
 
 
 def GridSample(x, grid, **attributes):

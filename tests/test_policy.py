@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import os
 import re
 import signal
 import subprocess
@@ -11,7 +10,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import numpy as np
 import pytest
 
 import megjax
@@ -20,7 +18,7 @@ from megjax.core.primitive import Operator
 from megjax.pooling.primitives import max_pool_p
 from tests.backends import needs_kernels
 from tests.functions import FUNCTIONS, every_function, has_own_primitives
-from tests.test_transformations import assert_trees_close, loss_of, value_and_gradients
+from tests.test_transformations import assert_trees_close, value_and_gradients
 
 POOL, REMAP = FUNCTIONS["max_pool2d"], FUNCTIONS["remap"]
 
@@ -144,7 +142,7 @@ def test_xla_determinism_flags_imply_reproducibility(flags, implied, monkeypatch
         ({"workspace_limit": -1}, "workspace_limit must be at least 0"),
         (
             {"algorithm": "pallas"},
-            "no algorithm for max_pool(.|\n)*pallas_tiled: needs platform cuda(.|\n)*xla: the policy asks",
+            "no algorithm for max_pool(.|\n)*pallas_tiled: needs platform(.|\n)*xla: the policy",
         ),
         ({"algorithm": "cpu", "workspace_limit": 0}, r"cpu_passes: needs \d+ bytes"),
     ],

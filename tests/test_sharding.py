@@ -122,7 +122,8 @@ import jax, numpy as np
 from jaxlib import _jax
 
 # Gloo would otherwise listen on the host's own address.
-_jax.make_gloo_tcp_collectives = functools.partial(_jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
+gloo = _jax.make_gloo_tcp_collectives
+_jax.make_gloo_tcp_collectives = functools.partial(gloo, hostname="127.0.0.1")
 jax.config.update("jax_platforms", "cpu")
 address, rank = sys.argv[1], int(sys.argv[2])
 jax.distributed.initialize(address, 2, rank, coordinator_bind_address=address)
@@ -137,7 +138,8 @@ step = jax.jit(lambda matrix, x: matrix - 0.1 * jax.grad(loss)(matrix, x))
 alone = np.asarray(step(matrix, x))
 
 mesh = jax.make_mesh((2,), ("data",))
-batch = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("data")), x[2 * rank :][:2])
+sharding = jax.NamedSharding(mesh, jax.P("data"))
+batch = jax.make_array_from_process_local_data(sharding, x[2 * rank :][:2])
 with jax.set_mesh(mesh), megjax.execution_policy("profile"):
     together = step(matrix, batch)
 np.testing.assert_allclose(together.addressable_data(0), alone, atol=1e-5)

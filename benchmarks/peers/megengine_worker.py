@@ -1,4 +1,4 @@
-"""Serves `megengine_client` over standard input and output. It imports nothing from this project."""
+"""Serves `megengine_client` over standard input and output. It imports nothing from here."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""PyTorch and torchvision: eager, on oneDNN tensors, and on a GPU also compiled and without cuDNN."""
+"""PyTorch and torchvision: eager, on oneDNN tensors, and on a GPU compiled or without cuDNN."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -60,7 +60,7 @@ def _runner(
         tensor(array, number < images and not is_plain) for number, array in enumerate(arrays)
     ]
     if workload.function == "remap":
-        # PyTorch has no remap in pixels. Its users keep a normalized grid, so making it is not timed.
+        # PyTorch has no remap in pixels. Its users keep a grid, so making it is not timed.
         inputs[1] = inputs[1] * (2 / (torch.tensor(workload.shape[:1:-1], device=DEVICE) - 1)) - 1
     moving = inputs[: workload.differentiated]
 

@@ -27,6 +27,10 @@ def never(_: Problem) -> bool:
     return False
 
 
+def _no_workspace(_: Problem) -> int:
+    return 0
+
+
 def without_atomics(problem: Problem) -> bool:
     """Whether XLA adds up a scatter's updates in a fixed order, which it does not on a GPU."""
     return problem.target.platform in ("cpu", "tpu")
@@ -61,7 +65,7 @@ class Algorithm:
     run: Callable[..., Any]
     requires: tuple[Rule, ...] = ()
     suits: Callable[[Problem], bool] = always
-    workspace: Callable[[Problem], int] = float_copies()
+    workspace: Callable[[Problem], int] = _no_workspace
     reproducible: Callable[[Problem], bool] = always
     needs_x64: Callable[[Problem], bool] = never
 

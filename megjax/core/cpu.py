@@ -27,14 +27,19 @@ def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.gather(table, rows, numbers, (1, *table.shape[1:]), mode="promise_in_bounds")
 
 
-def scatter_add(sums: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:
-    """`sums.at[rows].add(values, mode="drop")`, in the shapes that XLA does not first copy."""
-    numbers = lax.ScatterDimensionNumbers(tuple(range(1, sums.ndim + 1)), (), (0,))
+def scatter(
+    table: jax.Array,
+    rows: jax.Array,
+    values: jax.Array,
+    combine: Callable[..., jax.Array] = lax.scatter_add,
+) -> jax.Array:
+    """`table.at[rows].add(values, mode="drop")`, in the shapes that XLA does not first copy."""
+    numbers = lax.ScatterDimensionNumbers(tuple(range(1, table.ndim + 1)), (), (0,))
     rows, values = (
         materialize(rows.astype(jnp.int32)).reshape(-1, 1),
-        values.reshape(-1, 1, *sums.shape[1:]),
+        values.reshape(-1, 1, *table.shape[1:]),
     )
-    return lax.scatter_add(sums, rows, values, numbers, mode="drop")
+    return combine(table, rows, values, numbers, mode="drop")
 
 
 def _swap_last_axes(array: jax.Array) -> jax.Array:

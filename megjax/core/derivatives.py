@@ -143,10 +143,8 @@ class Tangent(Operator):
 
     def _check(self, call: Call, operands: Sequence[Spec]) -> Signature:
         parent = self.parent.check(replace(call, linear=self.parent_linear), operands[1:])
-        if operands[0] != operands[1:][self.position]:
-            raise ValueError(
-                f"{self.name}: the tangent must be {operands[1:][self.position]}, got {operands[0]}."
-            )
+        if operands[0] != (primal := operands[1:][self.position]):
+            raise ValueError(f"{self.name}: the tangent must be {primal}, got {operands[0]}.")
         axes = parent.operand_axes
         return parent._replace(operand_axes=(axes[self.position], *axes))
 

@@ -80,8 +80,7 @@ def pin(value: jax.Array) -> jax.Array:
     Two fusions may round one expression differently. If a position's cell came from one and its
     fraction from the other, a sample at a whole number could be off by a pixel.
     """
-    pinned: jax.Array = lax.optimization_barrier(value) if value.ndim else value
-    return pinned
+    return lax.optimization_barrier(value) if value.ndim else value
 
 
 def is_finite(value: jax.Array) -> jax.Array:
@@ -134,7 +133,7 @@ def compute_dtype(*dtypes: Any) -> Any:
 
 
 def to_pixel(value: jax.Array, dtype: Any) -> jax.Array:
-    """Casts a float to an image's dtype. Integers round halves away, saturate, and take NaN as 0."""
+    """Casts to an image's dtype. Integers round halves away, saturate, and take NaN as 0."""
     if jnp.issubdtype(dtype, jnp.integer):
         limits = jnp.iinfo(dtype)
         value = clamp_float(jnp.where(value == value, value, 0), limits.min, limits.max)

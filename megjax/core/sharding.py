@@ -51,7 +51,7 @@ class Placement:
         return math.prod(self.mesh.shape[name] for name in mesh_axes)
 
     def leaves_to_xla(self, device_count: int) -> bool:
-        """Whether XLA's partitioner will split the code, in a program for `device_count` devices."""
+        """Whether XLA will split the code, in a program for `device_count` devices."""
         if self.mesh.empty:
             return device_count > 1
         return self.devices(tuple(a for a in self.mesh.auto_axes if a not in self.manual)) > 1

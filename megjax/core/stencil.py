@@ -23,7 +23,7 @@ class Tap(NamedTuple):
       inside: if false, the tap reads the fill value and not its cell.
     """
 
-    cell: jax.Array
+    cell: Value
     weight: Value
     slope: Value = 0.0
     inside: Value = True

@@ -37,8 +37,8 @@ def max_pool2d(
 ) -> MaybeWithIndices:
     """Takes the maximum of each window of an image.
 
-    Padding never wins. NaN always does. Of equal values, the first in row-major order gets the index
-    and all of the gradient.
+    Padding never wins. NaN always does. Of equal values, the first in row-major order gets the
+    index and all of the gradient.
 
     Args:
       x: `(N, C, H, W)`, or as `layout` says. float32, bfloat16, float16, float64, int8 or uint8.

@@ -8,9 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
-from megjax.core.cpu import VECTOR_RUN, materialize, reaches, scatter_add
+from megjax.core.cpu import VECTOR_RUN, materialize, reaches, scatter
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, compute_dtype, lowest, product, select, total
 from megjax.core.tables import positions
@@ -53,6 +54,7 @@ def _first_best(
         for step in reversed(one.steps):
             first = jnp.where(is_best(step.read(x, lowest(x.dtype).item())), step.tap, first)
         # Padding ties only in a window that holds nothing greater.
+        first = materialize(first.astype(offset_dtype(tuple(one.sweeps))))
         return jnp.maximum(first, first_real_offset(tuple(one.sweeps), one.positions))
     for step in one.steps:
         offset = step.tap if one.branches else select(step.valid, step.tap, none)
@@ -65,7 +67,7 @@ def _first_best(
 
 @folded
 def _max_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
-    """A fusion has one result, so each pass finds its maximum, then the first source equal to it."""
+    """A fusion has one result, so each pass finds its maximum, then where that came from."""
     windows = windows_of(problem)
     # Equality is safe only between values that are in memory, and so are not computed twice.
     y, offsets = materialize(x), None
@@ -76,6 +78,16 @@ def _max_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
         y, offsets = best, materialize(first.astype(offset_dtype(windows)))
     assert offsets is not None
     return [result.reshape(_shape_of(x, windows)) for result in (y, offsets)]
+
+
+@folded
+def _global_max_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
+    cells = materialize(x).reshape(x.shape[0], -1, x.shape[-1])
+    best = materialize(cells.max(1, keepdims=True))
+    # As floats, which XLA reduces much faster than integers.
+    places = lax.broadcasted_iota(jnp.float32, cells.shape, 1)
+    first = jnp.where(reaches(widen(best), True)(widen(cells)), places, jnp.inf).min(1)
+    return [result.reshape(_shape_of(x, windows_of(problem))) for result in (best, first)]
 
 
 def _share(problem: Problem, windows: Sequence[Windows], where: Sequence[Value]) -> Value:
@@ -208,9 +220,13 @@ def _max_backward_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.A
     index = (plane * math.prod(shape[1:-1]) + plane_index(windows, where, offsets)) * shape[
         -1
     ] + lane
-    return scatter_add(
+    return scatter(
         jnp.zeros(math.prod(shape), compute_dtype(cotangent.dtype)), index, widen(cotangent)
     ).reshape(shape)
+
+
+def _is_global(problem: Problem) -> bool:
+    return all(w.taps == w.size and w.count == 1 and not w.padded for w in windows_of(problem))
 
 
 def _overlap(problem: Problem) -> int:
@@ -222,7 +238,8 @@ def _passes_workspace(problem: Problem) -> int:
     windows, image = windows_of(problem), problem.primals[0]
     sweeps = [Covers(w) for w in windows] if problem.call.like else windows
     if passes.is_one_pass(sweeps, inner_size(problem)):
-        return 0
+        stores_threshold = len(problem.results) > 1 and inner_size(problem) < VECTOR_RUN
+        return float_copies(of_output=stores_threshold and any(w.padded for w in windows))(problem)
     kept = max(image.size * windows[0].count // windows[0].size, problem.output.size)
     return int(kept * (max(image.dtype.itemsize, 4) + 1))
 
@@ -262,7 +279,22 @@ def _in_passes(run: Any, *requires: Any, **properties: Any) -> Algorithm:
 
 
 MAX = [_in_passes(_max, _SHORT_WINDOWS)]
-MAX_WITH_OFFSETS = [_in_passes(_max_with_offsets, _SHORT_WINDOWS)]
+MAX_WITH_OFFSETS = [
+    # Two vectorized reductions, where one with two results is scalar.
+    Algorithm(
+        "cpu_global",
+        _global_max_with_offsets,
+        (
+            on_cpu,
+            needs(
+                lambda p: _is_global(p) and area(windows_of(p)) <= 2**24,
+                "needs one window over the whole input",
+            ),
+        ),
+        workspace=float_copies(of_input=1),
+    ),
+    _in_passes(_max_with_offsets, _SHORT_WINDOWS),
+]
 AVERAGE = [_in_passes(_average, _SHORT_WINDOWS, _ROUNDS_EXACTLY)]
 AVERAGE_BACKWARD = [_in_passes(_average_backward, _SHORT_OVERLAP)]
 MAX_BACKWARD = [

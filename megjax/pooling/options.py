@@ -24,7 +24,10 @@ class Sliding:
 
     def windows(self, arguments: Arguments, sizes: tuple[int, ...]) -> tuple[Windows, ...]:
         windows = tuple(self._along(axis, size) for axis, size in enumerate(sizes))
-        given = f"kernel_size {self.kernel_size} with dilation {self.dilation} and padding {self.padding}"
+        given = (
+            f"kernel_size {self.kernel_size} with dilation {self.dilation} "
+            f"and padding {self.padding}"
+        )
         if any(w.count < 1 for w in windows):
             raise ValueError(
                 f"{arguments.function}: the window must fit in the padded input, but {given} is "

@@ -67,8 +67,7 @@ def widen(values: jax.Array) -> jax.Array:
 
 
 def _masked(valid: Value, values: jax.Array, fill: Value) -> jax.Array:
-    masked: jax.Array = select(fill is None or valid, widen(values), fill)
-    return masked
+    return select(fill is None or valid, widen(values), fill)
 
 
 def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
@@ -217,10 +216,10 @@ def tiled(
     arrays: Sequence[jax.Array],
     fills: Sequence[Any],
 ) -> Iterator[tuple[list[jax.Array], np.ndarray]]:
-    """A strided backward over the last spatial axes, as broadcasts to `(..., n / s, s, ..., inner)`.
+    """A strided backward over the last axes, as broadcasts to `(..., n / s, s, ..., inner)`.
 
-    Yields, for each window over a tile, the arrays' values and each cell's tap in it, or -1. No lane
-    then has to divide or gather to find its window.
+    Yields, for each window over a tile, the arrays' values and each cell's tap in it, or -1. No
+    lane then has to divide or gather to find its window.
     """
     axis = len(shape) - 1 - len(covers)
     tiles = [cover.tile(1).terms for cover in covers]

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from megjax.core.algorithm import Algorithm, float_copies, without_atomics
@@ -45,7 +46,7 @@ def _check_select(call: Call, operands: Sequence[Spec]) -> Signature:
 def _example_offsets(problem: Problem, rng: np.random.Generator) -> list[Any]:
     x = random_array(problem.operands[0], rng)
     spec = problem.operands[1]
-    offsets = xla.max_pool_with_offsets(problem, jax.numpy.asarray(x))[1]
+    offsets = xla.max_pool_with_offsets(problem, jnp.asarray(x))[1]
     return [x, np.resize(offsets, spec.shape).astype(spec.dtype)]
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from megjax.core import cpu
 from megjax.core.algorithm import Algorithm, float_copies, on_cpu, on_gpu
 from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
@@ -94,25 +95,28 @@ def _unpool_backward(problem: Problem, cotangent: jax.Array, indices: jax.Array)
 
 
 def _flat_targets(problem: Problem, indices: jax.Array) -> tuple[jax.Array, tuple[int, ...]]:
-    """Indices into the whole folded output, past its end where out of range, and its shape."""
+    """Indices into the whole folded output, or -1 where out of range, and that output's shape."""
     outer, inner, sizes = indices.shape[0], indices.shape[-1], _output_sizes(problem)
     cells = math.prod(sizes)
     indices = indices.reshape(outer, -1, inner)
     plane, _, lane = positions(indices.shape, trailing=0)
     flat = (plane * cells + indices) * inner + lane
-    flat = jnp.where((indices >= 0) & (indices < cells), flat, outer * cells * inner)
-    return flat.ravel().astype(jnp.uint32), (outer, *sizes, inner)
+    return cpu.materialize(jnp.where(indices.astype(jnp.uint32) < cells, flat, -1)), (
+        outer,
+        *sizes,
+        inner,
+    )
 
 
 def _overwrite(size: int, targets: jax.Array, values: jax.Array) -> jax.Array:
     """XLA's CPU scatter applies updates in order, so the last one stays."""
-    return jnp.zeros(size, values.dtype).at[targets].set(values, mode="drop")
+    return cpu.scatter(jnp.zeros(size, values.dtype), targets, values, lax.scatter)
 
 
 @folded
 def _unpool_on_cpu(problem: Problem, x: jax.Array, indices: jax.Array) -> jax.Array:
     targets, shape = _flat_targets(problem, indices)
-    return _overwrite(math.prod(shape), targets, x.ravel()).reshape(shape)
+    return _overwrite(math.prod(shape), targets, x).reshape(shape)
 
 
 @folded
@@ -120,10 +124,11 @@ def _unpool_backward_on_cpu(
     problem: Problem, cotangent: jax.Array, indices: jax.Array
 ) -> jax.Array:
     targets, _ = _flat_targets(problem, indices)
-    place = jnp.arange(1, indices.size + 1, dtype=jnp.int32)
-    last = _overwrite(cotangent.size, targets, place).at[targets].get(mode="fill", fill_value=0)
-    values = cotangent.ravel().at[targets].get(mode="clip")
-    return jnp.where(last == place, values, 0).reshape(indices.shape)
+    place = jnp.arange(indices.size, dtype=jnp.int32).reshape(targets.shape)
+    stayed = (cpu.take(_overwrite(cotangent.size, targets, place), targets) == place) & (
+        targets >= 0
+    )
+    return jnp.where(stayed, cpu.take(cotangent.ravel(), targets), 0).reshape(indices.shape)
 
 
 @folded

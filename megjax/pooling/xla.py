@@ -110,7 +110,7 @@ def max_pool_with_offsets(problem: Problem, x: jax.Array) -> Any:
         b_wins = jnp.where(a[1] < b[1], beats(b[0], a[0]), ~beats(a[0], b[0]))
         return tuple(jnp.where(b_wins, new, old) for old, new in zip(a, b, strict=True))
 
-    # Last axis first, which finds the first maximum in row-major order. Ties go by the cell's index.
+    # Last axis first, which finds the first maximum in row-major order. Ties go by index.
     nothing = (lowest(x.dtype), jnp.int32(2**31 - 1), jnp.int32(0))
     offsets, period = jnp.zeros(x.shape, jnp.int32), 1
     for axis, w in reversed(list(zip(axes, windows, strict=True))):

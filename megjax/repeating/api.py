@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -136,7 +137,7 @@ def _repeat_by_counts(request: _Request, x: jax.Array, repeats: jax.Array) -> ja
     x, axis = _with_axis(x, request.axis)
     counts = _REPEAT.indices("repeats", repeats)
     if counts.shape in ((), (1,)):
-        counts = jax.numpy.broadcast_to(counts, (x.shape[axis],))
+        counts = jnp.broadcast_to(counts, (x.shape[axis],))
     options = Counts("repeat", axis, length=request.counts[0])
     return repeat_counts_p(Call(options, current_policy()), x, counts)[0]
 

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from megjax.core import cpu
 from megjax.core.algorithm import Algorithm, needs, on_cpu
 from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
@@ -19,6 +20,7 @@ from megjax.core.problem import Call, Problem, Signature, Spec
 from megjax.core.scalars import total
 
 _MAX_SLICES = 64
+_LONG_RUN = 128
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,28 @@ def _repeat(problem: Problem, x: jax.Array) -> jax.Array:
 
 
 def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
-    return lax.optimization_barrier(_broadcast(problem, x)).reshape(problem.output.shape)
+    return cpu.materialize(_broadcast(problem, x)).reshape(problem.output.shape)
+
+
+def _run(problem: Problem) -> tuple[int, int]:
+    """The last axis that is repeated, and how many adjacent elements each copy then moves."""
+    uniform: Uniform = problem.options
+    last = problem.batch_rank + max(
+        (a for a, count in enumerate(uniform.times) if count != 1), default=0
+    )
+    stop = last + (not uniform.whole)
+    return stop, math.prod(problem.operands[0].shape[stop:])
+
+
+def _copy_rows(problem: Problem, x: jax.Array) -> jax.Array:
+    stop, run = _run(problem)
+    shape, copies = _expanded(problem)
+    shape = shape[: len(shape) - (x.ndim - stop)]
+    rows = jnp.arange(x.size // run, dtype=jnp.int32).reshape(x.shape[:stop])
+    rows = lax.broadcast_in_dim(
+        rows, shape, [axis for axis in range(len(shape)) if axis not in copies]
+    )
+    return cpu.materialize(cpu.take(x.reshape(-1, run), rows)).reshape(problem.output.shape)
 
 
 def sum_dtype(dtype: Any) -> Any:
@@ -92,16 +115,17 @@ def _sum_slices(problem: Problem, cotangent: jax.Array) -> jax.Array:
         index = tuple(chosen.get(axis, slice(None)) for axis in range(len(shape)))
         return expanded[index].astype(sum_dtype(cotangent.dtype))
 
-    summed: jax.Array = total(map(copy, itertools.product(*(range(shape[a]) for a in copies))))
-    return summed
+    return total(map(copy, itertools.product(*(range(shape[a]) for a in copies))))
 
 
 repeat_p = Operator(
     "repeat",
     _check,
     [
-        # Kept apart from the reshape, the broadcast needs no division to find its source.
-        Algorithm("cpu_broadcast", _repeat_on_cpu, (on_cpu,)),
+        # XLA's broadcast of long rows stores at half the speed of a gather of them.
+        Algorithm("cpu_rows", _copy_rows, (on_cpu,), suits=lambda p: _run(p)[1] >= _LONG_RUN),
+        # Kept apart from the reshape, a broadcast of single elements needs no division.
+        Algorithm("cpu_broadcast", _repeat_on_cpu, (on_cpu,), suits=lambda p: _run(p)[1] == 1),
         Algorithm("xla", _repeat),
     ],
 )

@@ -203,8 +203,7 @@ class Bin:
 
     @property
     def _divisor(self) -> jax.Array:
-        divisor: jax.Array = self.rows.divisor(self.wide) * self.columns.divisor(self.wide)
-        return divisor
+        return self.rows.divisor(self.wide) * self.columns.divisor(self.wide)
 
     def _pixels(self, values: Lanes) -> Lanes:
         return [scalars.to_pixel(value, self.dtype) for value in values]

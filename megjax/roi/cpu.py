@@ -42,7 +42,7 @@ def _each_bin(
     body: Callable[[Bin, jax.Array, Any], Any],
     state: Any,
 ) -> Any:
-    """One compiled loop over the bins of one level's boxes. `body` also gets the bin's flat index."""
+    """One compiled loop over the bins of one level's boxes. `body` also gets the flat index."""
     (rows, columns), boxes, first_images = (
         problem.options.output_size,
         flat.fold_boxes(problem, rois),
@@ -153,7 +153,7 @@ def _scatter_to_cells(
     else:
         index = (bins.image * extents.channels + channel) * bins.pixels + cell
     zeros = jnp.zeros(problem.results[0].size, extents.wide)
-    sums = cpu.scatter_add(zeros, jnp.where(choice < 0, -1, index), cotangent.astype(extents.wide))
+    sums = cpu.scatter(zeros, jnp.where(choice < 0, -1, index), cotangent.astype(extents.wide))
     return sums.reshape(problem.results[0].shape)
 
 

@@ -128,13 +128,11 @@ class Samples:
         return self.valid if isinstance(self.count, int) else sample < self.count
 
     def _steps(self, sample: Value) -> jax.Array:
-        steps: jax.Array = self.skipped + (jnp.asarray(sample).astype(self.step.dtype) + 0.5)
-        return steps
+        return self.skipped + (jnp.asarray(sample).astype(self.step.dtype) + 0.5)
 
     def far_share(self, sample: Value) -> jax.Array:
         """The derivative of a sample's position with respect to the far corner."""
-        share: jax.Array = self.along + self.width * self._steps(sample) / self.total
-        return share
+        return self.along + self.width * self._steps(sample) / self.total
 
     def taps(self, sample: Value, exists: Value) -> list[Tap]:
         position = scalars.pin(self.start + self._steps(sample) * self.step)

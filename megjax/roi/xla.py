@@ -19,7 +19,7 @@ from megjax.roi.spans import SPARE_SAMPLES, Span
 
 
 class Bins:
-    """Arrays shaped `(*batch, boxes, rows, columns, channels)`, read from one table of all levels."""
+    """Arrays shaped `(*batch, boxes, rows, columns, channels)`, and one table of all levels."""
 
     def __init__(self, problem: Problem, rois: jax.Array, smooth: bool = True) -> None:
         self.problem = problem

@@ -132,7 +132,7 @@ def _spread_by_scatter(problem: Problem, cotangent: jax.Array, *where: jax.Array
         (shares,) = own.stencil.weigh(
             materialize(jnp.where(fresh, jnp.stack(weights), 0))[..., None], [values]
         )
-        return cpu.scatter_add(
+        return cpu.scatter(
             sums, jnp.stack([own.first + offset for offset in offsets]), materialize(shares)
         )
 
@@ -146,6 +146,8 @@ def _coordinates_gradient(
     extents, shape = extents_of(problem), flat.grid_shape(problem)
     channels, wide, last = extents.channels, extents.wide, problem.options.layout.channels_last
     site, _ = all_sites(problem, *where)
+    # Otherwise XLA would share these gathers with the forward's, and write them to memory.
+    x, cotangent = materialize((x, cotangent))
     block = max(n for n in range(1, _BLOCK + 1) if channels % n == 0)
     footprint = _footprint(problem, where, by_rows or last, forward=False, uses=channels // block)
     footprint = footprint.map(lambda array: array.reshape(-1, shape[-1]))

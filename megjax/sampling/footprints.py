@@ -43,7 +43,8 @@ def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
     *outer, rest = [line]
     for size in extents.output_size[1:-1]:
         outer, rest = [scalars.quotient(rest, size)], scalars.remainder(rest, size)
-    image, present = item, True
+    image = item
+    present: Value = True
     if items.image_of is not None:
         image = jnp.maximum(items.image_of, 0)[:, None, None]
         present = not problem.options.indexed or (items.image_of >= 0)[:, None, None]
@@ -91,7 +92,7 @@ class Footprint:
         uses: float = math.inf,
         finite: bool = False,
     ) -> Self:
-        """`start` is the offset of each pixel's image. `uses` is how often a weight will be read."""
+        """`start` is the offset of each pixel's image. `uses` is how often a weight is read."""
         sampling, shape = problem.options, flat.grid_shape(problem)
         # A NaN weight gives a dead pixel its value for free, if that value can only be NaN.
         by_weight = forward and sampling.undefined_value != 0
@@ -168,7 +169,8 @@ def _pairs(site: Site, by_weight: bool) -> tuple[Value, Any, Callable[[Any], lis
 
     What is kept of each axis is the position beyond the pair's first cell, and its direction.
     """
-    first, axes = 0, []
+    first: Value = 0
+    axes = []
     is_constant = site.border == "constant"
     for position, size, (near, far) in zip(
         site.positions, site.sizes, site.stencil.axes, strict=True

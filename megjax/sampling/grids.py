@@ -72,8 +72,7 @@ def _build(grid: _Grid, theta: jax.Array) -> jax.Array:
         steps = ((2 * np.arange(size) - (size - 1)) / span).astype(theta.dtype)
         shape = [size if other == axis + 1 else 1 for other in range(rank + 2)]
         terms.append(columns[..., rank - 1 - axis] * steps.reshape(shape))
-    positions: jax.Array = total(terms)
-    return positions
+    return total(terms)
 
 
 _affine_grid = dispatcher(_parse, _build)

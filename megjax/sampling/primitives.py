@@ -90,7 +90,7 @@ def _example(problem: Problem, rng: np.random.Generator) -> list[Any]:
     if sampling.has_matrix:
         values = matrix[: coordinates.shape[-2]]
     else:
-        values = np.stack(np.indices(extents.output_size)[::-1], -1) @ matrix[:rank, :rank].T
+        values = np.moveaxis(np.indices(extents.output_size)[::-1], 0, -1) @ matrix[:rank, :rank].T
         values = 2 * values / sizes - 1 if sampling.is_normalized else values
     return [
         random_array(x, rng),

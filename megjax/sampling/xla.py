@@ -56,7 +56,7 @@ class Sites:
     def row(self, offset: jax.Array) -> jax.Array:
         if self.image is None:
             return offset
-        return self.per_item(self.image) * self.extents.image_pixels + offset  # type: ignore[no-any-return]
+        return self.per_item(self.image) * self.extents.image_pixels + offset
 
     def channels_last(self, array: jax.Array) -> jax.Array:
         return (
