@@ -136,7 +136,9 @@ class Case:
             return self(*arrays), None, None
         moving = 1 + self.moves_coordinates
         y, pullback = jax.vjp(lambda *a: self.value(*a, *arrays[moving:]), *arrays[:moving])
-        return self(*arrays), y, pullback(self.arrange(self.cotangent))
+        # Only a maximum binds another primitive when it is differentiated.
+        is_maximum = "max" in repr(self) or self.function == "roi_pool"
+        return self(*arrays) if is_maximum else y, y, pullback(self.arrange(self.cotangent))
 
     def check(self, message="", gradients=True):
         with jax.enable_x64(self.dtype == np.float64):
@@ -272,6 +274,7 @@ def _pooling():
     )
     yield from both("CHWN4", (2, 4, 6, 5), "int8", kernel_size=2, stride=1, padding=1)
     yield from both("NHWC", (1, 16, 8, 9), "uint8", kernel_size=(3, 2), stride=2, padding=1)
+    yield from both("NCHW44", (1, 4, 7, 5), kernel_size=(3, 1), stride=1)
     yield from both("NWC", (2, 2, 23), kernel_size=4, stride=3, padding=2, ceil_mode=True)
     yield from both(
         "NCDHW", (1, 2, 4, 5, 6), kernel_size=(2, 3, 2), stride=(2, 1, 2), padding=(1, 1, 0)

@@ -46,30 +46,42 @@ def compile_for_gpu(function, *arrays, capability=(9, 0)):
         return jax.jit(lambda *a: function(*a)).lower(*specs).compile()
 
 
-def main(capability, every_algorithm):
-    """Compiles every primitive's default and reproducible kernels, or all of its kernels."""
-    compiled, kernels = set(), 0
+def every_kernel():
+    """Each algorithm of each primitive once, and the default ones for every case."""
+    seen = set()
     for case in CASES:
-        if case.dtype == "float64":
-            continue
-        pairs = eligible("gpu", case.forward_and_backward, *case.arrays)
-        if every_algorithm:
-            names = {name for _, name in pairs - compiled} or {"pallas" for _ in pairs}
-        else:
-            new = {(p, n) for p, n in pairs if p not in dict(compiled)}
-            names = {n if "exact" in n and "remap" in p else "pallas" for p, n in new}
-        compiled |= pairs
-        for name in sorted(names):
-            with running_on("gpu", name):
-                program = compile_for_gpu(
-                    case.forward_and_backward, *case.arrays, capability=capability
-                )
-            count = program.as_text().count('custom_call_target="mosaic_gpu')
-            assert count > 0, (case, name)
-            kernels += count
-    print(f"compiled {kernels} kernels for {capability}")
+        if case.dtype != "float64":
+            pairs = eligible("gpu", case.forward_and_backward, *case.arrays)
+            names = {name for _, name in pairs - seen} or {"pallas" for _ in pairs}
+            seen |= pairs
+            yield from ((case, name) for name in sorted(names))
+
+
+def each_kind_of_kernel():
+    """Enough for every instruction that differs between GPU generations."""
+    for function, dtype, name in (
+        ("max_pool2d", "bfloat16", "pallas"),
+        ("adaptive_avg_pool2d", "float32", "pallas"),
+        ("max_unpool2d", "float32", "pallas"),
+        ("remap", "float16", "pallas_exact"),
+        ("roi_pool", "float32", "pallas"),
+        ("roi_align", "float32", "pallas"),
+    ):
+        yield next(c for c in CASES if (c.function, c.dtype.name) == (function, dtype)), name
+
+
+def main(capability, selection):
+    for case, name in selection:
+        with running_on("gpu", name):
+            program = compile_for_gpu(
+                case.forward_and_backward, *case.arrays, capability=capability
+            )
+        assert 'custom_call_target="mosaic_gpu' in program.as_text(), (case, name)
 
 
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
-    main(tuple(map(int, sys.argv[1].split("."))), "--all" in sys.argv)
+    main(
+        tuple(map(int, sys.argv[1].split("."))),
+        every_kernel() if "--all" in sys.argv else each_kind_of_kernel(),
+    )

@@ -120,18 +120,26 @@ def _others():
 
 
 FUNCTIONS = {f.name: f for f in (*_pooling(1), *_pooling(2), *_pooling(3), *_others())}
-QUICK = ("max_pool2d", "remap", "roi_pool", "repeat")
+QUICK = ("max_pool2d", "roi_pool")
+# One for each set of primitives. Costly tests mark the other functions as slow.
+REPRESENTATIVE = (
+    *QUICK,
+    "avg_pool2d",
+    "max_unpool2d",
+    "roi_align",
+    "remap",
+    "repeat",
+    "repeat_counts",
+)
 
 
-def every_function(condition=lambda function: True):
+def every_function(condition=lambda function: True, costly=False):
+    def marks(name):
+        if costly and name not in REPRESENTATIVE:
+            return [pytest.mark.slow]
+        return [pytest.mark.quick] * (name in QUICK)
+
     chosen = [
-        pytest.param(function, id=name, marks=[pytest.mark.quick] * (name in QUICK))
-        for name, function in FUNCTIONS.items()
-        if condition(function)
+        pytest.param(f, id=name, marks=marks(name)) for name, f in FUNCTIONS.items() if condition(f)
     ]
     return pytest.mark.parametrize("function", chosen)
-
-
-def has_own_primitives(function):
-    """Pooling in 1-D and 3-D binds the same primitives as in 2-D, so costly tests skip it."""
-    return not function.name.endswith(("1d", "3d"))

@@ -27,7 +27,7 @@ def function_of(case):
 @pytest.mark.parametrize(
     "case",
     [
-        pytest.param(case, marks=[pytest.mark.quick] * (i % 15 == 0), id=case["id"])
+        pytest.param(case, marks=[pytest.mark.quick] * (i % 30 == 0), id=case["id"])
         for i, case in enumerate(GOLDEN)
     ],
 )
@@ -47,10 +47,14 @@ def test_golden(case):
 
         if cotangent is None:
             return of({}), {}
-        _, pullback = jax.vjp(
-            lambda moving: of(moving)[0], {name: inputs[name] for name in case["grads"]}
-        )
-        return of({}), pullback(cotangent)[0]
+
+        def with_outputs(moving):
+            outputs = of(moving)
+            return outputs[0], outputs
+
+        moving = {name: inputs[name] for name in case["grads"]}
+        _, pullback, outputs = jax.vjp(with_outputs, moving, has_aux=True)
+        return outputs, pullback(cotangent)[0]
 
     outputs, gradients = run(inputs, arrays.get(case["cotangent"]))
     for_values, for_gradients = TOLERANCES.get(inputs["x"].dtype.name, (0, 0))

@@ -17,7 +17,7 @@ from megjax.core import profile_cache, profiling
 from megjax.core.primitive import Operator
 from megjax.pooling.primitives import max_pool_p
 from tests.backends import needs_kernels
-from tests.functions import FUNCTIONS, every_function, has_own_primitives
+from tests.functions import FUNCTIONS, every_function
 from tests.test_transformations import assert_trees_close, value_and_gradients
 
 POOL, REMAP = FUNCTIONS["max_pool2d"], FUNCTIONS["remap"]
@@ -153,10 +153,7 @@ def test_a_bad_policy_lists_the_choices(policy, message):
 
 
 @every_function(
-    lambda f: (
-        has_own_primitives(f)
-        and f.name in ("max_pool2d", "max_unpool2d", "roi_pool", "warp_affine", "repeat_counts")
-    )
+    lambda f: f.name in ("max_pool2d", "max_unpool2d", "roi_pool", "warp_affine", "repeat_counts")
 )
 def test_profiling_times_every_algorithm(function, cache_dir, caplog):
     step = jax.jit(value_and_gradients(function))

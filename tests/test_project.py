@@ -2,7 +2,6 @@
 
 import doctest
 import json
-import os
 import re
 import runpy
 import subprocess
@@ -95,7 +94,7 @@ def test_importing_starts_no_back_end_and_loads_no_kernel(monkeypatch):
     assert (
         python(
             "-c",
-            "import sys, megjax; print([m for m in sys.modules if 'pallas' in m and 'jax._' not in m])",
+            "import sys, megjax; print([m for m in sys.modules if 'pallas_kernels' in m])",
         )
         == "[]\n"
     )

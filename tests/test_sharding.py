@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import megjax
-from tests.functions import FUNCTIONS, every_function, has_own_primitives
+from tests.functions import FUNCTIONS, every_function
 from tests.test_transformations import assert_trees_close
 
 COLLECTIVE = re.compile(r"all-gather|all-to-all|all-reduce|reduce-scatter|collective-")
@@ -49,7 +49,7 @@ def run_sharded(step, arrays, specs, kind):
 
 
 @KINDS
-@every_function(has_own_primitives)
+@every_function(costly=True)
 def test_a_sharded_batch_needs_no_communication(function, kind):
     step, arrays = forward_and_backward(function), function.arrays
     if function.has_boxes:

@@ -12,7 +12,7 @@ from jax.test_util import check_grads
 import megjax
 from tests.backends import needs_kernels, running_on
 from tests.cases import assert_close
-from tests.functions import FUNCTIONS, every_function, has_own_primitives, normal
+from tests.functions import FUNCTIONS, every_function, normal
 
 
 def assert_trees_close(got, want, tolerance=1e-4):
@@ -70,7 +70,7 @@ def check_vmap(function):
         assert_trees_close(outside, summed)
 
 
-@every_function(has_own_primitives)
+@every_function(costly=True)
 def test_vmap(function):
     check_vmap(function)
 
@@ -113,16 +113,24 @@ def test_vmap_does_not_copy_a_shared_image(name, backend):
     assert memory.temp_size_in_bytes < 5 * x.nbytes
 
 
-@every_function()
-def test_derivatives_match_finite_differences(function):
+def check_finite_differences(function, order):
     call, floats = of_floats(function)
     with jax.enable_x64(True):
         wide = [array.astype(np.float64) for array in floats]
-        order = 2 if has_own_primitives(function) else 1
         check_grads(jax.jit(lambda *a: jnp.sin(call(*a))), wide, order, eps=1e-6)
 
 
-@every_function(has_own_primitives)
+@every_function()
+def test_first_derivatives_match_finite_differences(function):
+    check_finite_differences(function, 1)
+
+
+@every_function(costly=True)
+def test_second_derivatives_match_finite_differences(function):
+    check_finite_differences(function, 2)
+
+
+@every_function(costly=True)
 def test_forward_mode_is_the_adjoint_of_reverse_mode(function):
     call, floats = of_floats(function)
     tangents = tuple(normal(*array.shape) for array in floats)
@@ -137,7 +145,7 @@ def test_forward_mode_is_the_adjoint_of_reverse_mode(function):
     assert_close(*products(*floats), 1e-4)
 
 
-@every_function(has_own_primitives)
+@every_function(costly=True)
 def test_jacobians_and_hessians_agree_across_modes(function):
     call, floats = of_floats(function)
     directions = [normal(*array.shape, 3) for array in floats]
@@ -167,7 +175,7 @@ def test_linear_transpose(function):
     assert_trees_close(jax.linear_transpose(call, x)(y), pullback(y))
 
 
-@every_function(has_own_primitives)
+@every_function(costly=True)
 def test_checkpoint_scan_strict_promotion_and_eager_mode(function):
     def scanned(*arrays):
         loss = jax.checkpoint(loss_of(function))

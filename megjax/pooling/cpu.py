@@ -173,7 +173,8 @@ def _max_backward(problem: Problem, cotangent: jax.Array, offsets: jax.Array) ->
     """
     windows = windows_of(problem)
     covers, gradient, period = [Covers(w) for w in windows], cotangent, area(windows)
-    for one in passes.plan(cotangent.shape, covers):
+    plan = passes.plan(cotangent.shape, covers)
+    for one in plan:
         period //= math.prod(cover.taps for cover in one.sweeps)
 
         def remainders(
@@ -191,7 +192,7 @@ def _max_backward(problem: Problem, cotangent: jax.Array, offsets: jax.Array) ->
             jnp.where(remainder < period, step.read(gradient), 0) for step, remainder in pairs
         )
         # The barrier also keeps the two fusions from sharing their reads.
-        if period > 1:
+        if one is not plan[-1]:
             gradient, offsets = materialize((gradient, offsets))
             offsets = materialize(
                 functools.reduce(jnp.minimum, remainders(offsets), jnp.uint32(period - 1)).astype(
