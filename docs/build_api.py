@@ -13,8 +13,8 @@ INTRODUCTION = """# API reference
 Built from the docstrings by `docs/build_api.py`. Examples assume `import jax, megjax` and
 `import jax.numpy as jnp`, and run as tests.
 
-Arrays may be JAX or NumPy ones. Options are static Python values, a list counts as a tuple, and names
-are accepted in any letter case.
+Arrays may be JAX or NumPy ones. Options are static Python values, a list counts as a tuple, and
+names are accepted in any letter case.
 """
 
 

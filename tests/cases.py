@@ -366,7 +366,9 @@ def _sampling():
         output_size=(5, 8),
         border="constant",
     )
-    yield case("warp_affine", "NCHW", noise(2, 1, 30, 40), matrices(1, 2, 3), output_size=(33, 35))
+    # Among so many pixels, a random matrix would put one within rounding of a kink.
+    exact = np.float32([[[60, -8, 65], [12, 56, -97]]]) / 64
+    yield case("warp_affine", "NCHW", noise(2, 1, 30, 40), exact, output_size=(33, 35))
     yield case(
         "warp_affine",
         "NDHWC",

@@ -21,6 +21,13 @@ def cache_dir(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="module")
+def _compile_quickly(request):
+    """Tests of tracing rules do not need LLVM's optimizations. The others keep them."""
+    rules = request.path.stem in ("test_transformations", "test_sharding", "test_errors")
+    jax.config.update("jax_disable_most_optimizations", rules)
+
+
+@pytest.fixture(autouse=True, scope="module")
 def _release_programs():
     """Thousands of live programs would exhaust the process's memory mappings."""
     yield

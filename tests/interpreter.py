@@ -56,7 +56,8 @@ class Buffer:
 
 
 def _divide(a, b, **_):
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+    """A GPU multiplies by the reciprocal, which may be off in the last bit."""
+    return a * (1 / b) if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
 def _round(a, rounding_method):

@@ -142,7 +142,7 @@ def test_second_derivatives_of_a_sample():
 
 def test_identity_warps():
     np.testing.assert_array_equal(megjax.warp_affine(X, np.eye(2, 3)[None], 4), X)
-    np.testing.assert_array_equal(megjax.warp_perspective(X, 3 * np.eye(3)[None], 4), X)
+    np.testing.assert_array_equal(megjax.warp_perspective(X, 41 * np.eye(3)[None], 4), X)
     for corners in (False, True):
         grid = megjax.affine_grid(np.eye(2, 3)[None], X.shape, align_corners=corners)
         expect(megjax.grid_sample(X, grid, align_corners=corners), X)

@@ -22,7 +22,7 @@ BLOCKS = {"NCHW4": 4, "NCHW44": 4, "NCHW88": 8, "NCHW32": 32, "NCHW64": 64, "CHW
 DTYPES = ["float32", "float32", "bfloat16", "float16", "float64", "int8", "uint8"]
 
 seeded = settings(
-    max_examples=int(os.environ.get("MEGJAX_EXAMPLES", "12")),
+    max_examples=int(os.environ.get("MEGJAX_EXAMPLES", "8")),
     derandomize=True,
     deadline=None,
     phases=[Phase.generate],

@@ -130,8 +130,8 @@ class Arguments:
         size = math.prod(size for size in shape if isinstance(size, int))
         if size > MAX_ELEMENTS:
             raise ValueError(
-                f"{self.function}: {name} of shape {tuple(shape)} is too large: its size must "
-                f"be below 2**31, got {size}. Check the sizes that you asked for, or split the batch."
+                f"{self.function}: {name} of shape {tuple(shape)} is too large: its size must be "
+                f"below 2**31, got {size}. Check the sizes you asked for, or split the batch."
             )
 
 

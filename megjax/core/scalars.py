@@ -109,10 +109,12 @@ def round_half_away(value: jax.Array) -> jax.Array:
 
 
 def divide(a: jax.Array, b: Value) -> jax.Array:
-    """`a / b` with one Newton step, so that a quotient that is a tie comes out as one."""
+    """`a / b`, exact where that is a multiple of 1/256, so that ties and whole numbers survive."""
     estimate = a / b
-    correction = (a - estimate * b) / b
-    return estimate + jnp.where(is_finite(correction), correction, 0)
+    snapped = round_half_even(estimate * 256) * (1 / 256)
+    # The snapped value takes the estimate's derivative. Only arrays are ever differentiated.
+    moving = estimate - lax.stop_gradient(estimate) if estimate.ndim else 0
+    return jnp.where((snapped * b == a) & is_finite(estimate), snapped + moving, estimate)
 
 
 def beats(value: jax.Array, best: jax.Array) -> jax.Array:

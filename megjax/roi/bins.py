@@ -3,8 +3,9 @@
 The caller supplies memory access and the loop over samples, which differ between back ends.
 """
 
+import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Self
 
 import jax
@@ -26,13 +27,16 @@ Deposit = Callable[[Any, jax.Array, Value, Lanes], Any]
 _UNROLLED_SAMPLES = 2
 
 
+def rolled_loop(span: Span, body: Callable[[Value, Any], Any], state: Any) -> Any:
+    """For scalars, where each bin has a trip count of its own, or for a static count."""
+    return lax.fori_loop(0, span.count, lambda sample, state: body(jnp.int32(sample), state), state)
+
+
 def own_loop(span: Span, body: Callable[[Value, Any], Any], state: Any) -> Any:
-    """For scalars, where each bin has a trip count of its own."""
+    """`rolled_loop`, unless there are only a few samples."""
     if isinstance(span.count, int) and span.count <= _UNROLLED_SAMPLES:
-        for sample in range(span.count):
-            state = body(sample, state)
-        return state
-    return lax.fori_loop(jnp.int32(0), jnp.asarray(span.count, jnp.int32), body, state)
+        return functools.reduce(lambda state, sample: body(sample, state), range(span.count), state)
+    return rolled_loop(span, body, state)
 
 
 def by_level(level: Value, values: Sequence[Value]) -> Value:
@@ -42,7 +46,6 @@ def by_level(level: Value, values: Sequence[Value]) -> Value:
     return chosen
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Bin:
     """A bin of a box.
@@ -58,10 +61,10 @@ class Bin:
     scale: Value
     rows: Span
     columns: Span
-    choice_stride: int = field(metadata={"static": True})
-    dtype: Any = field(metadata={"static": True})
-    wide: Any = field(metadata={"static": True})
-    smooth: bool = field(default=False, metadata={"static": True})
+    choice_stride: int
+    dtype: Any
+    wide: Any
+    smooth: bool = False
 
     @classmethod
     def of_box(

@@ -15,7 +15,7 @@ from megjax.core.problem import Problem
 from megjax.core.scalars import Lanes, Value, quotient, remainder, select
 from megjax.core.stencil import Read, Stencil
 from megjax.roi import flat, xla
-from megjax.roi.bins import Bin, Loop, by_level
+from megjax.roi.bins import Bin, Loop, by_level, rolled_loop
 from megjax.roi.options import extents_of
 
 
@@ -24,11 +24,9 @@ def _bin(
 ) -> Bin:
     """With its image numbered across the `vmap` axes."""
     own = Bin.of_box(problem.options, extents_of(problem), box, index)
-    return (
-        own
-        if first_images is None
-        else replace(own, image=own.image + by_level(own.level, list(first_images)))
-    )
+    if first_images is None:
+        return own
+    return replace(own, image=own.image + by_level(own.level, list(first_images)))
 
 
 def _rows(problem: Problem, array: jax.Array) -> jax.Array:
@@ -43,11 +41,8 @@ def _each_bin(
     state: Any,
 ) -> Any:
     """One compiled loop over the bins of one level's boxes. `body` also gets the flat index."""
-    (rows, columns), boxes, first_images = (
-        problem.options.output_size,
-        flat.fold_boxes(problem, rois),
-        flat.first_images(problem),
-    )
+    rows, columns = problem.options.output_size
+    boxes, first_images = flat.fold_boxes(problem, rois), flat.first_images(problem)
 
     def of_box(number: jax.Array, state: Any) -> Any:
         box = [cpu.read(boxes, number, entry) for entry in range(5)]
@@ -65,10 +60,6 @@ def _each_bin(
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(boxes)), of_box, state)
 
 
-def _rolled_loop(span: Any, body: Callable[[Value, Any], Any], state: Any) -> Any:
-    return lax.fori_loop(jnp.int32(0), jnp.asarray(span.count, jnp.int32), body, state)
-
-
 def _pool_in_loops(
     reduce: Callable[..., list[Lanes]], problem: Problem, *operands: jax.Array
 ) -> list[jax.Array]:
@@ -84,7 +75,7 @@ def _pool_in_loops(
             def read(offset: jax.Array) -> Lanes:
                 return [cpu.read(table, own.image * own.pixels + offset).astype(extents.wide)]
 
-            values = reduce(own, read, _rolled_loop, [jnp.zeros(extents.channels, extents.wide)])
+            values = reduce(own, read, rolled_loop, [jnp.zeros(extents.channels, extents.wide)])
             return [
                 cpu.write(result, lanes[0], place)
                 for result, lanes in zip(results, values, strict=True)
@@ -105,10 +96,9 @@ def _maximum_then_cell(own: Bin, read: Read, loop: Loop, zeros: Lanes) -> list[L
     is_best = cpu.reaches(best.astype(own.wide))
 
     def earlier(stencil: Stencil, _: Any, cell: jax.Array) -> jax.Array:
-        ((offset, _, _),) = stencil.corners()
-        return jnp.minimum(
-            cell, jnp.where(is_best(read(offset)[0]), offset.astype(jnp.uint32), nowhere)
-        )
+        ((offset, _, exists),) = stencil.corners()
+        here = jnp.where(exists, offset.astype(jnp.uint32), nowhere)
+        return jnp.minimum(cell, jnp.where(is_best(read(offset)[0]), here, nowhere))
 
     nowhere = jnp.uint32(2**32 - 1)
     return [[best], [own.fold(loop, earlier, jnp.full(best.shape, nowhere)).astype(jnp.int32)]]
@@ -122,7 +112,7 @@ def _spread_in_loops(problem: Problem, cotangent: jax.Array, rois: jax.Array) ->
             return cpu.add(sums, shares[0], own.image * own.pixels + offset)
 
         return own.spread(
-            deposit, _rolled_loop, sums, [cpu.read(source, place).astype(extents.wide)]
+            deposit, rolled_loop, sums, [cpu.read(source, place).astype(extents.wide)]
         )
 
     gradients = []
@@ -158,39 +148,33 @@ def _scatter_to_cells(
 
 
 def _transposes(problem: Problem) -> int:
-    return (
-        0
-        if problem.options.layout.channels_last
-        else float_copies(of_input=1, of_output=len(problem.results))(problem)
-    )
+    copies = float_copies(of_input=1, of_output=len(problem.results))
+    return 0 if problem.options.layout.channels_last else copies(problem)
+
+
+def _in_loops(run: Callable[..., Any]) -> Algorithm:
+    # Each bin visits only its own samples, and nothing is written out between them.
+    return Algorithm("cpu_loops", run, (on_cpu, cpu.compiles_loops), workspace=_transposes)
 
 
 def pooling(reduce: Callable[..., Any], aligns: bool) -> list[Algorithm]:
-    if reduce is Bin.maximum_with_choice and not aligns:
-        reduce = _maximum_then_cell
+    if aligns or reduce is not Bin.maximum_with_choice:
+        return [_in_loops(functools.partial(_pool_in_loops, reduce))]
+    gathers = functools.partial(xla.pool, _maximum_then_cell)
     return [
+        _in_loops(functools.partial(_pool_in_loops, _maximum_then_cell)),
+        # Where loops are not compiled, two vectorized sweeps still beat the general one.
         Algorithm(
-            "cpu_loops",
-            functools.partial(_pool_in_loops, reduce),
-            (on_cpu, cpu.compiles_loops),
-            workspace=_transposes,
-        )
+            "cpu_two_sweeps", gathers, (on_cpu,), workspace=float_copies(of_input=1, of_output=2)
+        ),
     ]
 
 
 def feature_gradients(of_maximum: bool, aligns: bool) -> list[Algorithm]:
     if not of_maximum:
-        return [
-            Algorithm(
-                "cpu_loops", _spread_in_loops, (on_cpu, cpu.compiles_loops), workspace=_transposes
-            )
-        ]
-    return (
-        []
-        if aligns
-        else [
-            Algorithm(
-                "cpu_scatter", _scatter_to_cells, (on_cpu,), workspace=float_copies(of_output=1)
-            )
-        ]
-    )
+        return [_in_loops(_spread_in_loops)]
+    if aligns:
+        return []
+    return [
+        Algorithm("cpu_scatter", _scatter_to_cells, (on_cpu,), workspace=float_copies(of_output=1))
+    ]

@@ -142,7 +142,7 @@ class Family:
 
 
 def _general(run: Callable[..., Any], **properties: Any) -> Algorithm:
-    return Algorithm("xla", run, workspace=float_copies(of_input=1, of_output=2), **properties)
+    return Algorithm("xla", run, workspace=float_copies(of_input=1, of_output=4), **properties)
 
 
 def _operator(name: str, check: Any, algorithms: list[Algorithm]) -> Operator:

@@ -3,7 +3,7 @@
 The rules are elementwise, so they serve XLA's arrays and a kernel's scalars alike.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import jax
@@ -21,7 +21,6 @@ _FARTHEST = 2.0**30 - 128
 SPARE_SAMPLES = 8
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Cells:
     """A `roi_pool` bin: its samples are the `count` cells from `first` on."""
@@ -58,7 +57,6 @@ class Cells:
         return self.first
 
 
-@jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Samples:
     """A `roi_align` bin: `total` evenly spaced samples, of which `count` are visited.
@@ -78,7 +76,7 @@ class Samples:
     width: jax.Array
     size: Value
     valid: Value
-    zeros_outside: bool = field(metadata={"static": True})
+    zeros_outside: bool
 
     origin = 0
 

@@ -10,10 +10,10 @@ from jax import lax
 
 from megjax.core.exact_sums import anchors, exact_sum
 from megjax.core.problem import Problem
-from megjax.core.scalars import Lanes, Value
+from megjax.core.scalars import Lanes, Value, pin
 from megjax.core.stencil import Read
 from megjax.core.tables import positions, take_rows, update_rows
-from megjax.roi.bins import Bin, by_level, own_loop
+from megjax.roi.bins import Bin, by_level, own_loop, rolled_loop
 from megjax.roi.options import Regions, extents_of
 from megjax.roi.spans import SPARE_SAMPLES, Span
 
@@ -21,24 +21,25 @@ from megjax.roi.spans import SPARE_SAMPLES, Span
 class Bins:
     """Arrays shaped `(*batch, boxes, rows, columns, channels)`, and one table of all levels."""
 
-    def __init__(self, problem: Problem, rois: jax.Array, smooth: bool = True) -> None:
+    def __init__(self, problem: Problem, rois: jax.Array) -> None:
         self.problem = problem
         self.regions: Regions = problem.options
         self.extents = extents = extents_of(problem)
         box = [rois[..., entry, None, None, None] for entry in range(5)]
         self.bin = Bin.of_box(
-            self.regions, extents, box, positions(self.regions.output_size), smooth
+            self.regions, extents, box, positions(self.regions.output_size), smooth=True
         )
         self.shape = (*extents.boxes, *self.regions.output_size, extents.channels)
         self.batch = jnp.broadcast_shapes(*(images[:-1] for images in extents.images))
         self.images = extents.images[0][-1]
         self.starts = [0, *itertools.accumulate(self.images * pixels for pixels in extents.pixels)]
 
+    # A transpose is pinned, or it would be fused into each gather and ruin its locality.
     def channels_last(self, array: jax.Array) -> jax.Array:
-        return array if self.regions.layout.channels_last else jnp.moveaxis(array, -3, -1)
+        return array if self.regions.layout.channels_last else pin(jnp.moveaxis(array, -3, -1))
 
     def in_layout(self, array: jax.Array) -> jax.Array:
-        return array if self.regions.layout.channels_last else jnp.moveaxis(array, -1, -3)
+        return array if self.regions.layout.channels_last else jnp.moveaxis(pin(array), -1, -3)
 
     def row(self, offset: jax.Array) -> jax.Array:
         starts = [jnp.asarray(start, jnp.int32) for start in self.starts[:-1]]
@@ -58,7 +59,8 @@ class Bins:
 
     def loop(self, span: Span, body: Callable[[Value, Any], Any], state: Any) -> Any:
         if isinstance(span.count, int):
-            return own_loop(span, body, state)
+            # A backward writes out every tap's share, so it takes one sample at a time.
+            return (rolled_loop if self.problem.call.like else own_loop)(span, body, state)
         longest = span.count.max()
         if not self.problem.reversible:
             return lax.fori_loop(jnp.int32(0), longest, body, state)

@@ -25,8 +25,8 @@ from megjax.sampling.options import TAPS, extents_of
 # Pixels per scatter, whose updates then stay in cache.
 _RUN = 1024
 
-# Channels per fusion in the map's gradient by planes.
-_BLOCK = 8
+# The most channels that are unrolled. More would compile slowly, for no gain.
+_BLOCK = 4
 
 # LLVM unrolls a shorter row of a compiled loop into scalar code.
 _VECTORIZED_LOOP_ROW = 56

@@ -30,28 +30,24 @@ def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
     """The pixels, and the image that each reads. Both broadcast to `(items, lines, width)`."""
     extents, items = extents_of(problem), flat.items_of(problem, *where)
     coordinates, width = items.coordinates, extents.output_size[-1]
-    if items.coordinates_of is not None:
-        coordinates = (
-            jnp.take(coordinates, items.coordinates_of, 0, mode="clip")
-            if len(coordinates) > 1
-            else coordinates
-        )
+    if items.coordinates_of is not None and len(coordinates) > 1:
+        coordinates = jnp.take(coordinates, items.coordinates_of, 0, mode="clip")
     coordinates = coordinates.reshape(
         len(coordinates), -1, 1 if problem.options.has_matrix else width, coordinates.shape[-1]
     )
     item, line, column = positions(flat.grid_shape(problem), trailing=0)
-    *outer, rest = [line]
-    for size in extents.output_size[1:-1]:
-        outer, rest = [scalars.quotient(rest, size)], scalars.remainder(rest, size)
+    pixel = [line, column]
+    if len(extents.output_size) == 3:
+        height = extents.output_size[1]
+        pixel = [scalars.quotient(line, height), scalars.remainder(line, height), column]
     image = item
     present: Value = True
     if items.image_of is not None:
         image = jnp.maximum(items.image_of, 0)[:, None, None]
         present = not problem.options.indexed or (items.image_of >= 0)[:, None, None]
     entries = [coordinates[..., entry] for entry in range(coordinates.shape[-1])]
-    return Site(
-        problem.options, extents.image_size, extents.dtype, entries, [*outer, rest, column], present
-    ), image
+    site = Site(problem.options, extents.image_size, extents.dtype, entries, pixel, present)
+    return site, image
 
 
 def fits_pairs(problem: Problem) -> bool:

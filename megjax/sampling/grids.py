@@ -27,7 +27,8 @@ def affine_grid(
       align_corners: as for `grid_sample`.
 
     Returns:
-      `(N, H, W, 2)` or `(N, D, H, W, 3)`, in float32 unless `theta` is float64.
+      `(N, H, W, 2)` or `(N, D, H, W, 3)`, in float32 unless `theta` is float64. If `theta` has
+      batch size 1, so does the grid, which `grid_sample` applies to every image.
 
     Example:
       >>> megjax.affine_grid(jnp.eye(2, 3)[None], (1, 1, 1, 2)).tolist()
