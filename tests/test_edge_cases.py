@@ -241,6 +241,15 @@ def test_adaptive_edges_whose_products_overflow_int32():
     np.testing.assert_array_equal(indices[0, 0], np.arange(count) * size // count)
 
 
+@pytest.mark.parametrize("layout", ["NCW", "NWC"])
+def test_one_window_over_a_long_axis(layout):
+    x = megjax.convert_layout(np.arange(200_000, dtype=np.float32).reshape(1, 2, -1), "NCW", layout)
+    to_mean = gradient(partial(megjax.adaptive_avg_pool1d, output_size=1, layout=layout), x)
+    np.testing.assert_allclose(to_mean, np.full(x.shape, 1e-5), rtol=1e-6)
+    to_maximum = gradient(partial(megjax.adaptive_max_pool1d, output_size=1, layout=layout), x)
+    np.testing.assert_array_equal(to_maximum, np.isin(x, (99_999, 199_999)))
+
+
 def test_unpooling_a_repeated_index():
     def chain(x):
         y, indices = along_row(megjax.max_pool2d, 3, 1, 0, return_indices=True)(x)

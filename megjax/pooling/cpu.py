@@ -25,6 +25,9 @@ from megjax.pooling.reductions import first_real_offset, plane_index
 # A pass is unrolled, so a longer one compiles slowly and runs out of registers.
 _MAX_REACH = 40
 
+# Each cell of a tile has an entry in a constant table.
+_MAX_TILE = 256
+
 # Up to this area, a float32 average of 8-bit values is close enough to be rounded exactly.
 _MAX_INTEGER_AREA = 256
 
@@ -123,7 +126,8 @@ def _untile(tiles: jax.Array, shape: Sequence[int], axes: int) -> jax.Array:
 
 def _tiles_exactly(problem: Problem) -> bool:
     windows = windows_of(problem)
-    return all(w.regular and w.size % w.stride == 0 for w in windows) and windows[-1].stride > 1
+    is_small = windows[-1].stride > 1 and math.prod(w.stride for w in windows) <= _MAX_TILE
+    return is_small and all(w.regular and w.size % w.stride == 0 for w in windows)
 
 
 @folded
@@ -154,7 +158,7 @@ def _average_backward(problem: Problem, cotangent: jax.Array) -> jax.Array:
         return broadcast(len(windows), cotangent.dtype)
     # A last axis that does not vectorize goes first, while there is least data.
     if cotangent.shape[-1] < VECTOR_RUN and not _backward_is_vectorized(problem):
-        if last.regular and last.stride > 1:
+        if last.regular and 1 < last.stride <= _MAX_TILE:
             gradient = broadcast(1, compute_dtype(cotangent.dtype))
         else:
             gradient = materialize(
@@ -268,7 +272,7 @@ _ROUNDS_EXACTLY = needs(
 )
 _SMALL_TILES = needs(
     lambda p: _tiles_exactly(p) and _overlap(p) <= 9,
-    "needs a stride above 1 that divides the input, and little overlap",
+    "needs a small stride above 1 that divides the input, and little overlap",
 )
 
 
