@@ -10,8 +10,6 @@ import os
 import uuid
 from pathlib import Path
 
-import platformdirs
-
 FORMAT_VERSION = 1
 
 # Seconds by algorithm name. None records a failure.
@@ -53,6 +51,8 @@ def store(key: dict[str, str], timings: Timings) -> None:
 
 
 def _path(key: dict[str, str]) -> Path:
+    import platformdirs  # Slow to import, and needed only for profiling.
+
     folder = os.environ.get("MEGJAX_CACHE_DIR") or platformdirs.user_cache_dir("megjax")
     digest = hashlib.sha256(json.dumps([FORMAT_VERSION, key], sort_keys=True).encode())
     return Path(folder, f"{digest.hexdigest()[:32]}.json")
