@@ -154,6 +154,7 @@ def test_loose_arguments_work_as_meant():
     image = np.arange(x.size, dtype=np.float64).reshape(x.shape)
     pooled = megjax.max_pool2d(image, [np.int64(2), 2], jnp.array(2), [[0, 0], (0, 0)])
     np.testing.assert_array_equal(pooled, image[..., 1::2, 1::2].astype(np.float32), strict=True)
+    np.testing.assert_array_equal(megjax.max_pool2d(image, (2,), [2], (0,)), pooled)
     np.testing.assert_array_equal(megjax.remap(image, flow.astype(int)), megjax.remap(image, flow))
     np.testing.assert_array_equal(
         megjax.roi_pool(image, [[0, 1, 1, 5, 5]], 2), megjax.roi_pool(image, boxes, 2)

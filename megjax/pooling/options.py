@@ -115,6 +115,9 @@ def parse_sliding(
     dilation: Any = 1,
     ceil_mode: Any = False,
 ) -> Sliding:
+    kernel_size, stride, padding, dilation = map(
+        _unwrapped, (kernel_size, stride, padding, dilation)
+    )
     kernel = arguments.sizes("kernel_size", kernel_size, rank)
     return Sliding(
         kernel,
@@ -131,6 +134,12 @@ def parse_adaptive(arguments: Arguments, rank: int, output_size: Any) -> Adaptiv
     return Adaptive(
         tuple(s if s is None else arguments.integer("output_size", s) for s in output_size)
     )
+
+
+def _unwrapped(value: Any) -> Any:
+    """As in PyTorch, a single integer in a tuple stands for every axis."""
+    is_single = isinstance(value, tuple) and len(value) == 1 and not is_sequence(value[0])
+    return value[0] if is_single else value
 
 
 def _parse_padding(arguments: Arguments, padding: Any, rank: int) -> Padding:
