@@ -17,7 +17,7 @@ from megjax.core.scalars import Value, total
 VECTOR_RUN = 16
 
 # The most that LLVM lets a loop grow to when it unrolls it completely.
-_UNROLLED_INSTRUCTIONS = 300
+UNROLLED_INSTRUCTIONS = 300
 
 # glibc maps a larger buffer afresh for each call, and its page faults outweigh the arithmetic.
 FRESH_PAGES_BYTES = 2**25
@@ -72,7 +72,7 @@ def prefetching(
     of a stream. That helps where the gather wanders about a steady course, as a warp's does.
 
     Args:
-      value: floats of `(lines, width, ...)`.
+      value: of shape `(lines, width, ...)`.
       rows: the gather's index, `(lines, width)`. Without it, the lines are spread over the table.
       column: the only one to read, for the whole of `value`'s last axis.
     """
@@ -90,8 +90,8 @@ def prefetching(
     sizes = (width, *table.shape[1:])
     ahead = lax.gather(table, starts[..., None], numbers, sizes, mode="promise_in_bounds")
     # Nothing equals NaN, but the compiler cannot see that this is one.
-    nan = materialize(jnp.asarray(jnp.nan, value.dtype))
-    return jnp.where(ahead.astype(value.dtype) == nan, 0, value)
+    nan = materialize(jnp.float32(jnp.nan))
+    return jnp.where(ahead.astype(jnp.float32) == nan, 0, value)
 
 
 def scatter(
@@ -143,12 +143,12 @@ def keep_rolled(value: jax.Array) -> jax.Array:
     its bits. The pass that notices, and drops the ballast, runs between the other two.
     """
     length = value.shape[-1]
-    if not is_vector_row(length) or length > _UNROLLED_INSTRUCTIONS // 3:
+    if not is_vector_row(length) or length > UNROLLED_INSTRUCTIONS // 3:
         return value
     zeros = lax.broadcast(materialize(jnp.uint32(0)), [length])
     ballast, shift = lax.iota(jnp.uint32, length), jnp.full(length, 4, jnp.uint32)
     for _ in range(8):
-        for number in range(-(-_UNROLLED_INSTRUCTIONS // (8 * length))):
+        for number in range(-(-UNROLLED_INSTRUCTIONS // (8 * length))):
             ballast = (lax.add if number % 2 else lax.bitwise_xor)(ballast, zeros)
         ballast = lax.shift_left(ballast, shift)
     return jnp.where(ballast == 0, value, jnp.zeros((), value.dtype))

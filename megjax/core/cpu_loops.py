@@ -6,12 +6,33 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.cpu import materialize, take
+from megjax.core.cpu import UNROLLED_INSTRUCTIONS, is_vector_row, materialize, take
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value
 
-# From this many adjacent values on, a row is vectorized. `keep_rolled` has no effect in here.
-LOOP_RUN = 56
+# From this many adjacent values on, LLVM leaves the loop along a row rolled by itself.
+_LONG_ROW = 56
+
+
+def keep_rolled(row: jax.Array, index: Value) -> jax.Array:
+    """`cpu.keep_rolled` inside a compiled loop, which LLVM simplifies again whenever it inlines.
+
+    That would drop the other ballast too soon. This one is a hash of the lane's number, which is
+    odd, though LLVM finds that out only when it has made the lanes a constant vector.
+
+    Args:
+      index: anything that changes from step to step, or XLA would hoist the ballast.
+    """
+    length = row.shape[-1]
+    if not is_vector_row(length) or length >= _LONG_ROW:
+        return row
+    lane = lax.iota(jnp.uint32, length) + (unsigned(index)[0] >> 31 >> 1)
+    odd, even = (jnp.full(length, n, jnp.uint32) for n in (0x2545F491, 0x2545F490))
+    # The unroller tries out a very short loop, and allows it more, but cannot count bits.
+    ballast = lax.population_count(lane) | 1
+    for _ in range(UNROLLED_INSTRUCTIONS // (length if length <= 10 else 2 * length)):
+        ballast = lax.bitwise_xor(lax.mul(ballast, odd), even)
+    return jnp.where(ballast != 2 * lane, row, jnp.zeros((), row.dtype))
 
 
 def read(array: jax.Array, *index: Value) -> jax.Array:
@@ -29,7 +50,11 @@ def write(array: jax.Array, value: jax.Array, *index: Value) -> jax.Array:
 
 
 def add(array: jax.Array, value: jax.Array, row: Value) -> jax.Array:
-    return write(array, read(array, row) + value, row)
+    """`array.at[row].add(value)` inside a compiled loop."""
+    # With a reshape between them, XLA would not fuse the read into the write.
+    value, start = keep_rolled(value[None], row), unsigned(row, *[0] * value.ndim)
+    sums = lax.dynamic_slice(array, start, value.shape) + value
+    return lax.dynamic_update_slice(array, sums, start)
 
 
 def elect(claims: jax.Array, places: int) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -36,14 +36,12 @@ class Stencil:
     Attributes:
       smooth: JAX will differentiate the weights, so a finite value is kept even where its weight
         is 0. That costs two more instructions a tap.
-      finite: the values are known to be finite, so a weight of 0 is enough to silence one.
     """
 
     axes: Sequence[Sequence[Tap]]
     sizes: Sequence[Value]
     fill: float = 0.0
     smooth: bool = False
-    finite: bool = False
 
     def corners(self) -> Iterator[tuple[jax.Array, Value, Value]]:
         """The offset, weight and insideness of each combination of taps, in row-major order."""
@@ -57,8 +55,6 @@ class Stencil:
         """Multiplies, except that a weight of 0 also silences NaN and infinity."""
         if isinstance(weight, float):
             return [select(counts, value if weight == 1 else weight * value, 0) for value in values]
-        if self.finite:
-            return [weight * select(counts, value, 0) for value in values]
         if self.smooth:
             keeps = [all_of([counts, (weight != 0) | is_finite(value)]) for value in values]
         else:

@@ -19,10 +19,14 @@ from megjax.roi.cpu.shared import all_bins, as_rows, bin_of
 from megjax.roi.options import extents_of
 
 
+def _read_row(table: jax.Array, row: jax.Array) -> jax.Array:
+    return cpu_loops.keep_rolled(cpu_loops.read(table, row), row)
+
+
 def _read_pixel(table: jax.Array, own: Bin, offset: jax.Array) -> jax.Array:
     """From rows, or from `(images, channels, pixels)` as they lie."""
     if table.ndim == 2:
-        return cpu_loops.read(table, own.image * own.pixels + offset)
+        return _read_row(table, own.image * own.pixels + offset)
     return lax.dynamic_slice(
         table, cpu_loops.unsigned(own.image, 0, offset), (1, table.shape[1], 1)
     ).ravel()
@@ -125,7 +129,7 @@ def spread(
             return _add_to_pixel(sums, own, offset, shares[0])
 
         return own.spread(
-            deposit, rolled_loop, sums, [cpu_loops.read(source, place).astype(extents.wide)]
+            deposit, rolled_loop, sums, [_read_row(source, place).astype(extents.wide)]
         )
 
     def gradient(level: int, like: Spec) -> jax.Array:

@@ -51,13 +51,17 @@ def _prefers_planes(problem: Problem) -> bool:
 
 
 def _repays_electing(problem: Problem) -> bool:
-    """With many more pixels than cells most lose, and with many fewer most cells are empty."""
-    pixels, cells, sampling = pixel_count(problem), _cells(problem), problem.options
+    """A loop is as fast on short rows that stay in cache, and much faster if the warp is rough.
+
+    With many more pixels than cells most lose, and with many fewer most cells are empty.
+    """
+    pixels, cells, channels = pixel_count(problem), _cells(problem), _channels(problem)
     # A single tap is quickly added. A matrix often zooms in, so that most pixels lose.
-    few_taps = ("nearest", "linear") if sampling.has_matrix else ("nearest",)
-    if sampling.interpolation in few_taps and _channels(problem) < cpu.LANES:
+    few_taps = ("nearest", "linear") if problem.options.has_matrix else ("nearest",)
+    if channels == 1 or (problem.options.interpolation in few_taps and channels < cpu.LANES):
         return False
-    return cells <= 4 * pixels <= 8 * cells and problem.output.size > 2**14
+    smallest = 2**14 if channels >= 2 * cpu.VECTOR_RUN else 2**21
+    return cells <= 4 * pixels <= 8 * cells and problem.output.size > smallest
 
 
 def _algorithm(
@@ -107,19 +111,12 @@ IMAGE_GRADIENT = [
         suits=_repays_electing,
     ),
     _algorithm(
-        "cpu_planes",
-        functools.partial(image_gradient.by_loop, False),
-        cpu_loops.compiles_loops,
-        _CHANNELS_FIRST,
-        suits=lambda p: _channels(p) < cpu.VECTOR_RUN,
-    ),
-    _algorithm(
         "cpu_rows",
-        functools.partial(image_gradient.by_loop, True),
+        image_gradient.by_loop,
         cpu_loops.compiles_loops,
-        suits=lambda p: not cpu.VECTOR_RUN <= _channels(p) < cpu_loops.LOOP_RUN,
+        # A scatter takes single taps straight from the cotangent.
+        suits=lambda p: p.options.interpolation != "nearest",
     ),
-    # Vectorized at any width, and needs no compiled loop.
     _algorithm("cpu_scatter", image_gradient.by_scatter),
 ]
 COORDINATES_GRADIENT = [

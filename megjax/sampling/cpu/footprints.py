@@ -55,31 +55,6 @@ def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
     entries = jnp.unstack(coordinates.reshape(len(coordinates), lines, width, -1), axis=-1)
     item, line, column = positions(grid_shape(problem), trailing=0)
     image = item if items.image_of is None else items.image_of[:, None, None]
-    return _site(problem, entries, line, column, image)
-
-
-def sites_at(
-    problem: Problem, item: jax.Array, pixel: jax.Array, *where: jax.Array
-) -> tuple[Site, jax.Array]:
-    """Some pixels, each given by its item and its number in that item."""
-    items, (_, _, width) = flat.items_of(problem, *where), grid_shape(problem)
-    row = item if items.coordinates_of is None else take(items.coordinates_of, item)
-    if not problem.options.has_matrix:
-        row = row * items.coordinates.shape[1] + pixel
-    coordinates = materialize(items.coordinates).reshape(-1, items.coordinates.shape[-1])
-    entries = [take(column, row) for column in jnp.unstack(coordinates, axis=1)]
-    image = item if items.image_of is None else take(items.image_of, item)
-    line = scalars.quotient(pixel, width)
-    return _site(problem, entries, line, pixel - line * width, image)
-
-
-def _site(
-    problem: Problem,
-    entries: Sequence[jax.Array],
-    line: jax.Array,
-    column: jax.Array,
-    image: jax.Array,
-) -> tuple[Site, jax.Array]:
     extents, sampling, pixel = extents_of(problem), problem.options, [line, column]
     if len(extents.output_size) == 3:
         height = extents.output_size[1]
@@ -169,8 +144,28 @@ class Footprint:
         return Stencil(axes, self.table.sizes)
 
     @property
-    def has_weight(self) -> Value:
-        return all_of((axis.beyond > -1) & (axis.beyond < 2) for axis in self.axes)
+    def claims(self) -> jax.Array:
+        """Each pixel's first cell, or -1 if no tap has any weight."""
+        has_weight = all_of((axis.beyond > -1) & (axis.beyond < 2) for axis in self.axes)
+        return jnp.where(has_weight, self.first, -1)
+
+    def blend(self, read: Read, values: jax.Array, zero: Value, *outer: int) -> jax.Array:
+        """Interpolates one axis at a time, so that one test of a weight serves many taps.
+
+        A weight that equals `zero` silences NaN and infinity too. Without those, pass None.
+        """
+        axis = len(outer)
+        if axis == len(self.axes):
+            offset = int(np.ravel_multi_index(outer, self.table.sizes))
+            return read(values, offset).astype(self.table.extents.wide)
+        blended: Value = 0
+        for tap in self.table.taps[axis]:
+            weight = self.weight(axis, tap)
+            term = weight * self.blend(read, values, zero, *outer, tap)
+            blended = select(
+                zero is None or weight != zero, blended + term if tap else term, blended
+            )
+        return jnp.asarray(blended)
 
     def reader(self, expand: Expand, plane: Value = 0) -> Read:
         """Gathers a table's values at an offset from each first cell, in an expanded shape."""
@@ -230,20 +225,28 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
     if interpolation == "linear" and not is_periodic(border):
         whole = jnp.floor(scalars.clamp_float(position, 0, last_pair))
         if border == "constant":
-            return whole.astype(jnp.int32), Axis(position - whole, None)
+            return _as_cell(whole), Axis(position - whole, None)
         direction = as_float((position >= 0) & (position < size - 1))
         beyond = jnp.where(position < 0, 0, position)
         beyond = jnp.where(beyond > size - 1, size - 1, beyond) - whole
-        return whole.astype(jnp.int32), Axis(beyond, direction)
+        return _as_cell(whole), Axis(beyond, direction)
 
-    index, fraction = split_position(position, interpolation, border)
     if interpolation == "nearest":
-        ((cell, inside),) = border_cells(index, 1, size, border)
-        return cell, Axis(as_float(select(inside, 0, SILENT)), None)
+        position = scalars.round_half_even(position)
+    if not is_periodic(border) and interpolation == "nearest":
+        whole = scalars.clamp_float(position, 0, size - 1)
+        inside = border != "constant" or whole == position
+        return _as_cell(whole), Axis(as_float(select(inside, 0, SILENT)), None)
 
     if not is_periodic(border):
+        index, fraction = split_position(position, interpolation, border)
         cell = scalars.clip(index, 1 - margin, size + margin - 3)
         beyond, direction = fraction, as_float(cell == index)
+    elif interpolation == "nearest":
+        ((cell, _),) = border_cells(
+            split_position(position, interpolation, border)[0], 1, size, border
+        )
+        return cell, Axis(as_float(0), None)
     else:
         position = jnp.where(abs(position) < FAR, position, 0)
         fraction = position - jnp.floor(position)
@@ -251,7 +254,7 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
         # A mirrored run of taps is the same cells, read backwards.
         mirrored = 2 * size - (2 if border == "reflect" else 3) - phase
         is_mirrored = border != "wrap" and mirrored < phase
-        cell = jnp.where(is_mirrored, mirrored, phase).astype(jnp.int32)
+        cell = _as_cell(jnp.where(is_mirrored, mirrored, phase))
         beyond = jnp.where(is_mirrored, 1 - fraction, fraction)
         direction = as_float(jnp.where(is_mirrored, -1, 1))
     if margin:
@@ -262,6 +265,14 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
         beyond = jnp.where(is_flat, as_float(cell > last_pair), beyond)
         cell, direction = scalars.clip(cell, 0, last_pair), jnp.where(is_flat, 0, direction)
     return cell, Axis(beyond, direction)
+
+
+def _as_cell(whole: jax.Array) -> jax.Array:
+    """Converts a whole number below 2**22 in size. XLA's own cast saturates, in five more steps."""
+    if whole.dtype != jnp.float32:
+        return whole.astype(jnp.int32)
+    bias = np.float32(1.5 * 2**23)
+    return (whole + bias).view(jnp.int32) - bias.view(np.int32)
 
 
 def _modulo(whole: jax.Array, period: int) -> jax.Array:

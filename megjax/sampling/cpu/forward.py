@@ -1,7 +1,6 @@
 """Sampling: a pass for the footprints, and one fusion of gathers."""
 
 import math
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -16,24 +15,53 @@ from megjax.sampling.geometry import Site
 
 def sample(by_rows: bool, problem: Problem, x: jax.Array, *where: jax.Array) -> jax.Array:
     table, (site, image) = Table(problem, by_rows), all_sites(problem, *where)
-    extents = table.extents
     footprint = Footprint.of(table, site, image * table.planes * table.cells)
+    run = _copy_nearest if table.sampling.interpolation == "nearest" else _interpolate
+    return table.unflatten(run(footprint, site, table.of(x)))
+
+
+def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Array:
+    table, extents = footprint.table, footprint.table.extents
     footprint = footprint.only(site.live, _dead_position(site)).stored(extents.channels)
-    spread, plane = cpu.over_planes(grid_shape(problem), table.planes, table.cells)
+    spread, plane = cpu.over_planes(grid_shape(table.problem), table.planes, table.cells)
+    zero: Value = 0
+    if jnp.issubdtype(extents.dtype, jnp.integer):
+        zero = None
+    elif table.by_rows and not table.by_columns:
+        # A test that is the same in every lane would become a branch. This one serves each vector.
+        lanes = extents.channels if extents.channels % cpu.LANES else cpu.LANES
+        values = values.reshape(len(values), -1, lanes)
+        zero = cpu.materialize(jnp.zeros(lanes, extents.wide))
 
     def expand(array: jax.Array) -> jax.Array:
-        return table.expand_channels(spread(array))
+        array = table.expand_channels(spread(array))
+        return array[..., None] if values.ndim == 3 else array
 
-    is_finite = jnp.issubdtype(extents.dtype, jnp.integer)
-    stencil = replace(footprint.map_axes(expand).stencil, finite=is_finite)
     read = footprint.reader(expand if table.by_columns else spread, plane)
-    values = table.of(x)
-    columns = table.columns(values)
-    ys = stencil.blend(lambda offset: [read(c, int(offset)).astype(extents.wide) for c in columns])
+    ys = [footprint.map_axes(expand).blend(read, column, zero) for column in table.columns(values)]
     y = table.join(ys, values, spread(footprint.first) + plane)
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         y += expand(_share_of_fill(table, site))
-    return table.unflatten(to_pixel(y, extents.dtype))
+    y = to_pixel(y, extents.dtype)
+    return cpu.reshaped(y, (-1, extents.channels)) if values.ndim == 3 else y
+
+
+def _copy_nearest(footprint: Footprint, site: Site, values: jax.Array) -> jax.Array:
+    """A pixel that reads no cell has a negative one, which says what it holds instead."""
+    table = footprint.table
+    spread, plane = cpu.over_planes(grid_shape(table.problem), table.planes, table.cells)
+    other = jnp.where(site.live, site.border_fill, site.substitute)
+    code = jnp.where(other == 0, -1, jnp.where(other == other, -2, -3)).astype(jnp.int32)
+    cells = footprint.only(site.live).claims
+    cells = spread(cpu.materialize(jnp.where(cells >= 0, cells, code)))
+    own, rows = table.expand_channels(cells), cells + plane
+    index = table.expand_channels(rows) if table.by_columns else rows
+    fill, nan = (
+        to_pixel(jnp.asarray(v, table.extents.wide), values.dtype) for v in (site.fill, math.nan)
+    )
+    other = jnp.where(own == -1, 0, jnp.where(own == -2, fill, nan))
+    ys = [jnp.where(own >= 0, cpu.take(column, index), other) for column in table.columns(values)]
+    return table.join(ys, values, rows)
 
 
 def _dead_position(site: Site) -> Value:

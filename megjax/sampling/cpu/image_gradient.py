@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,32 +13,64 @@ from jax import lax
 from megjax.core import cpu, cpu_loops
 from megjax.core.cpu import materialize
 from megjax.core.problem import Problem
-from megjax.core.scalars import Value, all_of, product, quotient, total
-from megjax.sampling.cpu.footprints import Footprint, all_sites, sites_at
-from megjax.sampling.cpu.tables import Table, pixel_count
+from megjax.core.scalars import Value, product, quotient, total
+from megjax.sampling.cpu.footprints import Footprint, all_sites
+from megjax.sampling.cpu.tables import Table
 
-# Pixels whose footprints are worked out together, and then stay in cache.
-_RUN = 2048
+# Of the shares that a scatter's run writes out, which then stay in cache.
+_RUN_BYTES = 2**18
 
-# The most planes that share one pass over a run. More would compile slowly, for no gain.
+# The most planes that share one pass over the pixels. More would compile slowly, for no gain.
 _PLANES = 4
 
-# Takes the sums, the cotangent, a run's rows in it, their footprints and how many there are.
-AddRun = Callable[[jax.Array, jax.Array, jax.Array, Footprint, Value], jax.Array]
+
+def _footprints(table: Table, where: Sequence[jax.Array], lead: int | None = None) -> Footprint:
+    """Of every pixel. With a `lead`, cells count through one plane an image, after so many more."""
+    site, image = all_sites(table.problem, *where)
+    if lead is None:
+        start = image * table.planes * table.cells
+    else:
+        start = image * (lead + table.cells) + lead
+    return Footprint.of(table, site, start).only(site.live)
 
 
-def by_loop(by_rows: bool, problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
-    table, (site, image) = Table(problem, by_rows), all_sites(problem, *where)
-    footprint = Footprint.of(table, site, image * table.planes * table.cells).only(site.live)
-    footprint, count = footprint.stored_weights().map(jnp.ravel), footprint.first.size
-    zeros = jnp.zeros(table.shape, table.extents.wide)
-    return table.to_gradient(_add_in_loop(zeros, table.flatten(cotangent), None, footprint, count))
+def _stored_footprints(table: Table, where: Sequence[jax.Array]) -> Footprint:
+    return _footprints(table, where).stored_weights().map(jnp.ravel)
+
+
+def by_loop(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
+    table = Table(problem, True)
+    zeros, source = jnp.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
+    footprint = _stored_footprints(table, where)
+    return table.to_gradient(_add_in_loop(zeros, source, footprint, len(source)))
 
 
 def by_scatter(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
-    table, count = Table(problem, True), pixel_count(problem)
-    zeros, source = jnp.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
-    return table.to_gradient(_add_pixels(table, _add_by_scatter, zeros, source, where, count))
+    """Needs no compiled loop, but has its shares written out first, unless the tap is single."""
+    table = Table(problem, True)
+    sums, source = jnp.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
+    if table.sampling.interpolation == "nearest":
+        cells = _footprints(table, where).claims
+        return table.to_gradient(cpu.scatter(sums, cells, source.astype(sums.dtype)))
+
+    footprint, count = _stored_footprints(table, where), len(source)
+    runs = math.ceil(source.size * len(table.corners) * sums.dtype.itemsize / _RUN_BYTES)
+    length = math.ceil(count / runs)
+
+    def add_run(number: jax.Array, sums: jax.Array) -> jax.Array:
+        # The last run may overlap the one before.
+        start = jnp.minimum(number * length, count - length)
+        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
+        own = footprint.map(cut)
+        offsets, weights, _ = zip(*own.stencil.corners(), strict=True)
+        values = materialize(cut(source)).astype(sums.dtype)
+        (shares,) = own.stencil.weigh(materialize(jnp.stack(weights))[..., None], [values])
+        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
+        cells = jnp.where(is_new, own.first + jnp.int32(offsets)[:, None], -1)
+        return cpu.scatter(sums, cells, materialize(shares))
+
+    stop = jnp.int32(math.ceil(count / length))
+    return table.to_gradient(lax.fori_loop(jnp.int32(0), stop, add_run, sums))
 
 
 def by_gather(
@@ -48,22 +81,18 @@ def by_gather(
     That runs on every core. The pixels that lost are added one by one; a smooth warp has few.
     """
     table = Table(problem, by_rows)
-    source, (site, image) = table.flatten(cotangent), all_sites(problem, *where)
+    source, footprint = table.flatten(cotangent), _stored_footprints(table, where)
 
     # Empty lines ahead of each image let every cell look back by the farthest tap.
     width = table.sizes[-1]
     lead = -(-max(table.corners) // width) * width
-    footprint = Footprint.of(table, site, image * (lead + table.cells) + lead)
-    claims = jnp.where(all_of([site.live, footprint.has_weight]), footprint.first, -1)
+    claims = _footprints(table, where, lead).claims
     winners, losers, count = cpu_loops.elect(claims, table.images * (lead + table.cells))
 
     winners = winners.reshape(table.images, -1, width)
-    site, _ = sites_at(problem, image, winners - image * table.extents.output_pixels, *where)
-    elected = Footprint.of(table, site, image).only(winners >= 0).stored_weights()
-    sums = _gather(table, source, winners, elected, lead)
-    is_short = table.by_rows and cpu.VECTOR_RUN <= table.extents.channels < cpu_loops.LOOP_RUN
-    add_run = _add_by_scatter if is_short else _add_in_loop
-    return table.to_gradient(_add_pixels(table, add_run, sums, source, where, count, losers))
+    elected = footprint.map_axes(lambda array: cpu.take(array, winners)).only(winners >= 0)
+    sums = _gather(table, source, winners, elected.map_axes(materialize), lead)
+    return table.to_gradient(_add_in_loop(sums, source, footprint, count, losers))
 
 
 def _gather(
@@ -98,47 +127,22 @@ def _skip(table: Table) -> int:
     return (table.planes - 1) * table.extents.output_pixels
 
 
-def _add_pixels(
-    table: Table,
-    add_run: AddRun,
+def _add_in_loop(
     sums: jax.Array,
     source: jax.Array,
-    where: Sequence[jax.Array],
+    footprint: Footprint,
     count: Value,
     listed: jax.Array | None = None,
-) -> jax.Array:
-    """Adds the first `count` pixels, or the first `count` that are `listed`, a run at a time."""
-    problem, per_item = table.problem, table.extents.output_pixels
-    length = min(_RUN, pixel_count(problem))
-
-    def add(run: jax.Array, sums: jax.Array) -> jax.Array:
-        numbers = run * length + jnp.arange(length, dtype=jnp.int32)
-        pixels = numbers if listed is None else cpu.take(listed, numbers)
-        item = quotient(pixels, per_item)
-        site, image = sites_at(problem, item, pixels - item * per_item, *where)
-        footprint = Footprint.of(table, site, image * table.planes * table.cells)
-        footprint = footprint.only(all_of([site.live, numbers < count])).stored_weights()
-        rows = pixels + item * _skip(table)
-        return add_run(sums, source, rows, footprint, jnp.minimum(count - run * length, length))
-
-    added: jax.Array = lax.fori_loop(0, quotient(count + (length - 1), length), add, sums)
-    return added
-
-
-def _add_in_loop(
-    sums: jax.Array, source: jax.Array, rows: jax.Array | None, footprint: Footprint, count: Value
 ) -> Any:
-    """One compiled loop, which adds in place. Without `rows`, it takes every pixel in order."""
+    """Adds the first `count` pixels, or the first `count` that are `listed`, in place."""
     table = footprint.table
     is_cubic, per_item = table.sampling.interpolation == "cubic", table.extents.output_pixels
     block = cpu.largest_divisor(table.planes, 1 if is_cubic else _PLANES)
 
-    def add_pixel(first_plane: jax.Array, pixel: jax.Array, sums: jax.Array) -> jax.Array:
+    def add_pixel(first_plane: jax.Array, number: jax.Array, sums: jax.Array) -> jax.Array:
+        pixel = number if listed is None else cpu_loops.read(listed, number)
         own = footprint.map(lambda array: cpu_loops.read(array, pixel))
-        if rows is None:
-            row = pixel + quotient(pixel, per_item) * _skip(table)
-        else:
-            row = cpu_loops.read(rows, pixel)
+        row = pixel + quotient(pixel, per_item) * _skip(table)
         for plane in (first_plane + k for k in range(block)):
             value = cpu_loops.read(source, row + plane * per_item)
             for offset, _, (share,) in own.stencil.spread([value.astype(sums.dtype)]):
@@ -149,14 +153,3 @@ def _add_in_loop(
         return lax.fori_loop(0, count, functools.partial(add_pixel, number * block), sums)
 
     return lax.fori_loop(0, table.planes // block, add_block, sums)
-
-
-def _add_by_scatter(
-    sums: jax.Array, source: jax.Array, rows: jax.Array, footprint: Footprint, count: jax.Array
-) -> jax.Array:
-    """Vectorized at any width, but has its updates written out first."""
-    offsets, weights, _ = zip(*footprint.stencil.corners(), strict=True)
-    values = cpu.take(source, rows).astype(sums.dtype)
-    (shares,) = footprint.stencil.weigh(materialize(jnp.stack(weights))[..., None], [values])
-    cells = footprint.first + jnp.int32(offsets)[:, None]
-    return cpu.scatter(sums, cells, materialize(shares))
