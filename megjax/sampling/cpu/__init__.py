@@ -16,6 +16,8 @@ from megjax.sampling.cpu import coordinates_gradient, forward, image_gradient
 from megjax.sampling.cpu.tables import Table, pixel_count
 from megjax.sampling.options import extents_of
 
+_TRANSPOSED_BYTES = 2**23
+
 
 def _channels(problem: Problem) -> int:
     return extents_of(problem).channels
@@ -43,11 +45,20 @@ def _repays_margins(problem: Problem) -> bool:
     return not Table(problem, True).margin or 16 * pixel_count(problem) >= _cells(problem)
 
 
+def _values(problem: Problem) -> int:
+    return max(_cells(problem), pixel_count(problem)) * _channels(problem)
+
+
+def _forward_prefers_planes(problem: Problem) -> bool:
+    """Transposes cost less than vector loads save, while they stay in cache and are not wasted."""
+    is_large = _values(problem) * problem.output.dtype.itemsize > _TRANSPOSED_BYTES
+    return _channels(problem) < cpu.LANES or is_large or _cells(problem) > 4 * pixel_count(problem)
+
+
 def _prefers_planes(problem: Problem) -> bool:
-    """The backward repays transposing many channels, unless its three copies cause page faults."""
-    values = max(_cells(problem), pixel_count(problem)) * _channels(problem)
-    is_large = 3 * values * problem.output.dtype.itemsize > cpu.FRESH_PAGES_BYTES
-    return _channels(problem) < cpu.VECTOR_RUN or is_large
+    """The backward repays transposing more, unless its three copies cause page faults."""
+    is_large = 3 * _values(problem) * problem.output.dtype.itemsize > cpu.FRESH_PAGES_BYTES
+    return _channels(problem) < cpu.LANES or is_large
 
 
 def _repays_electing(problem: Problem) -> bool:
@@ -90,8 +101,12 @@ _OWN_IMAGES = needs(
 )
 
 SAMPLE = [
-    # Needs no transposes, which cost more than vector loads along the channels would save.
-    _algorithm("cpu_planes", functools.partial(forward.sample, False), _CHANNELS_FIRST),
+    _algorithm(
+        "cpu_planes",
+        functools.partial(forward.sample, False),
+        _CHANNELS_FIRST,
+        suits=_forward_prefers_planes,
+    ),
     _algorithm("cpu_rows", functools.partial(forward.sample, True)),
 ]
 IMAGE_GRADIENT = [

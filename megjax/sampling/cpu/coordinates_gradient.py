@@ -22,6 +22,9 @@ from megjax.sampling.cpu.tables import Table, grid_shape
 # Of the partial sums in one pass, which then stay in cache.
 _PARTIAL_BYTES = 2**22
 
+# A pixel's partial sums take the room of at most so many rows, which bounds the scratch memory.
+_PARTIAL_ROWS = 6
+
 # In one fusion. More would compile slowly.
 _UNROLLED_GATHERS = 32
 
@@ -33,7 +36,7 @@ def gradient(
     pixels = _Pixels(table, x, cotangent, where)
     if not by_rows:
         rises = pixels.along_planes()
-    elif table.by_columns or table.extents.channels == cpu.LANES // 2:
+    elif table.by_columns:
         rises = pixels.along_columns()
     else:
         rises = pixels.along_rows()
@@ -113,42 +116,36 @@ class _Pixels:
     def along_rows(self) -> jax.Array:
         """Many interleaved channels."""
         footprint, channels = self.footprint.stored(1), self.table.extents.channels
-        scales = self.scales.reshape(*self.shape, channels)
-        read, limit = footprint.reader(lambda a: a), _UNROLLED_GATHERS // len(self.table.corners)
-        stretches = cpu.largest_divisor(channels, min(limit, channels // cpu.LANES))
-        if stretches < 4 or len(footprint.axes) > 2:
-            terms = tuple(self._dots(read, [(self.values, scales)]))
+        scales, offsets = self.scales.reshape(*self.shape, channels), list(self.table.corners)
+        if lanes := _lanes(self.table):
+            # LLVM may not reorder a sum of floats, so a vector's lanes are added up afterwards.
+            rows = footprint.first[..., None] + jnp.int32(offsets)
+            partial = total(
+                self._times(cpu.take(self.values[:, own], rows), scales[..., None, own])
+                for own in (slice(k, k + lanes) for k in range(0, channels, lanes))
+            )
+            sums = cpu.sum_slices(cpu.vectorized(partial).reshape(-1, lanes), -1)
+            dots = jnp.unstack(cpu.reshaped(sums, rows.shape), axis=-1)
+        else:
+            terms = tuple(self._dots(footprint.reader(lambda a: a), [(self.values, scales)]))
             zeros = (terms[0].dtype.type(0),) * len(terms)
             # One reduction with several results stays a single fusion, gathers and all.
             dots = lax.reduce(terms, zeros, lambda a, b: tuple(map(jnp.add, a, b)), [3])
-            return self._rises([slope[..., None] for slope in _slopes(footprint, dots)])
-
-        # LLVM may not reorder a sum of floats, so a vector's lanes are kept apart until the end.
-        lanes = channels // stretches
-        parts = [
-            (self.values[:, k : k + lanes], scales[..., k : k + lanes])
-            for k in range(0, channels, lanes)
-        ]
-        slopes = _slopes(
-            footprint.map_axes(lambda array: array[..., None]), self._dots(read, parts)
-        )
-        # A fusion has one result, but a complex one holds two slopes.
-        both = materialize(cpu.sum_slices(cpu.vectorized(lax.complex(*slopes)), -1))[..., None]
-        return self._rises([both.real, both.imag])
+        return self._rises([slope[..., None] for slope in _slopes(footprint, dots)])
 
     def _for_each_entry(self, spread: Expand) -> Expand:
         return lambda array: cpu.for_each(spread(array), self.entries)
 
     def _dots(self, read: Read, channels: Sequence[tuple[jax.Array, jax.Array]]) -> list[jax.Array]:
         """For each corner, the sum over `channels` of its value times the cotangent."""
-        wide = self.table.extents.wide
+        return [
+            total(self._times(read(values, offset), scale) for values, scale in channels)
+            for offset in self.table.corners
+        ]
 
-        def term(values: jax.Array, scale: jax.Array, offset: int) -> jax.Array:
-            value = read(values, offset).astype(wide)
-            return (value - self.fill if self.fill else value) * scale.astype(wide)
-
-        terms = [[term(*pair, offset) for offset in self.table.corners] for pair in channels]
-        return [total(corner) for corner in zip(*terms, strict=True)]
+    def _times(self, value: jax.Array, scale: jax.Array) -> jax.Array:
+        value, scale = (array.astype(self.table.extents.wide) for array in (value, scale))
+        return (value - self.fill if self.fill else value) * scale
 
     def _rises(self, slopes: Sequence[jax.Array], spread: Expand = lambda a: a) -> jax.Array:
         def expand(value: Value) -> jax.Array:
@@ -156,6 +153,17 @@ class _Pixels:
 
         rises = self.site.rises(slopes, expand)
         return cpu.interleave(rises)
+
+
+def _lanes(table: Table) -> int | None:
+    """How many partial sums to keep for each corner, if a row is whole vectors and they are few."""
+    extents, channels = table.extents, table.extents.channels
+    room = _PARTIAL_ROWS * channels * extents.dtype.itemsize // extents.wide.itemsize
+    for vector in cpu.LANES, cpu.LANES // 2:
+        lanes = channels // cpu.largest_divisor(channels // vector, _UNROLLED_GATHERS)
+        if channels % vector == 0 and len(table.corners) * lanes <= room:
+            return lanes
+    return None
 
 
 def _slopes(footprint: Footprint, dots: Sequence[jax.Array]) -> list[Any]:
