@@ -22,6 +22,9 @@ UNROLLED_INSTRUCTIONS = 300
 # glibc maps a larger buffer afresh for each call, and its page faults outweigh the arithmetic.
 FRESH_PAGES_BYTES = 2**25
 
+# Up to this size, an array and its transpose stay in cache, and transposing is cheap.
+TRANSPOSED_BYTES = 2**23
+
 # A smaller table is likely to be in some cache already.
 _CACHED_BYTES = 2**22
 
@@ -189,7 +192,7 @@ def over_planes(shape: tuple[int, ...], planes: int, step: int) -> tuple[Expand,
     return expand, lax.broadcasted_iota(jnp.int32, full, 1).reshape(-1, shape[-1]) * step
 
 
-def _swap_last_axes(array: jax.Array) -> jax.Array:
+def swap_last_axes(array: jax.Array) -> jax.Array:
     """A transpose of `(images, a, b)` in a fusion of its own, which is several times faster."""
     if 1 in array.shape[1:]:
         return array.reshape(array.shape[0], array.shape[2], array.shape[1])
@@ -198,7 +201,7 @@ def _swap_last_axes(array: jax.Array) -> jax.Array:
 
 def as_rows(images: jax.Array, channels_last: bool) -> jax.Array:
     """`(images * pixels, channels)`, from three axes in either order."""
-    images = images if channels_last else _swap_last_axes(images)
+    images = images if channels_last else swap_last_axes(images)
     return images.reshape(-1, images.shape[-1])
 
 
@@ -206,7 +209,7 @@ def from_rows(rows: jax.Array, like: Spec, layout: Layout) -> jax.Array:
     rows = rows.astype(like.dtype)
     if not layout.channels_last:
         pixels = math.prod(layout.spatial_shape(like.shape))
-        rows = _swap_last_axes(reshaped(rows, (-1, pixels, rows.shape[-1])))
+        rows = swap_last_axes(reshaped(rows, (-1, pixels, rows.shape[-1])))
     return reshaped(rows, like.shape)
 
 

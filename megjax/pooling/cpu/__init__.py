@@ -1,15 +1,16 @@
 """Pooling on x86, as a few vectorized passes: the algorithms, and when each is used."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
-from megjax.core.cpu import LANES, VECTOR_RUN, is_ragged
+from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu
+from megjax.core.cpu import LANES, TRANSPOSED_BYTES, VECTOR_RUN, is_ragged
 from megjax.core.problem import Problem
-from megjax.pooling.cpu import backward, forward, passes
+from megjax.pooling.cpu import backward, blocks, forward, passes
 from megjax.pooling.cpu.passes import MAX_REACH
-from megjax.pooling.folding import inner_size
+from megjax.pooling.folding import folded, inner_size
 from megjax.pooling.geometry import Covers
 from megjax.pooling.options import area, overlap, windows_of
 
@@ -66,13 +67,68 @@ _STRIDED_LINES = needs(
 def _in_passes(run: Any, *requires: Any, **properties: Any) -> Algorithm:
     # XLA's reduce_window is not vectorized, and reads a k x k window k * k times rather than 2 * k.
     return Algorithm(
-        "cpu_passes", run, (on_cpu, *requires), workspace=_passes_workspace, **properties
+        "cpu_passes", folded(run), (on_cpu, *requires), workspace=_passes_workspace, **properties
     )
 
 
 def _whole_planes(run: Any) -> Algorithm:
     # One loop over a plane is long enough to vectorize, where one over its rows may not be.
-    return Algorithm("cpu_whole", run, (on_cpu, _GLOBAL))
+    return Algorithm("cpu_whole", folded(run), (on_cpu, _GLOBAL))
+
+
+def _cut_out_cells(problem: Problem) -> int:
+    return problem.output.size * area(windows_of(problem))
+
+
+def _cut_out(**properties: Any) -> Algorithm:
+    """Each window that is too long for a pass is copied out, and reduced as a global one is."""
+    fits = needs(
+        lambda p: (
+            not any(w.padded for w in windows_of(p))
+            and area(windows_of(p)) <= 2**24
+            and _cut_out_cells(p) <= min(1.5 * p.primals[0].size, 2**31 - 1)
+        ),
+        "needs windows without padding that hardly overlap",
+    )
+    return Algorithm(
+        "cpu_cut_out",
+        folded(forward.maximum_by_reducing),
+        (on_cpu, fits),
+        workspace=lambda p: 2 * _cut_out_cells(p) * max(p.output.dtype.itemsize, 4),
+        **properties,
+    )
+
+
+def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = always) -> Algorithm:
+    """Transposes that stay in cache cost less than rows that hold only a few vectors."""
+
+    def has_small_planes(problem: Problem) -> bool:
+        last = windows_of(problem)[-1]
+        is_small = last.size <= 48 and last.count <= 32 and not _is_global(problem)
+        return is_small and problem.primals[0].nbytes <= TRANSPOSED_BYTES
+
+    planar = needs(
+        lambda p: inner_size(p) == 1 and blocks.block_of(p) >= VECTOR_RUN,
+        f"needs a channels-first layout, and planes that make blocks of {VECTOR_RUN} to {blocks.MAX_BLOCK}",
+    )
+    return Algorithm(
+        "cpu_transposed",
+        folded(blocks.transposed(run)),
+        (on_cpu, planar, *requires),
+        lambda problem: has_small_planes(problem) and suits(problem),
+        float_copies(of_input=2, of_output=2),
+    )
+
+
+def _rereads_much(problem: Problem) -> bool:
+    """Enough to repay transposes, where each read takes little arithmetic."""
+    windows = windows_of(problem)
+    return overlap(windows) >= (2 if windows[-1].size <= LANES else 25)
+
+
+def _is_dense(problem: Problem) -> bool:
+    windows = windows_of(problem)
+    return all(w.regular and w.stride == 1 for w in windows) and overlap(windows) <= 25
 
 
 def _passes_suit_max_backward(problem: Problem) -> bool:
@@ -80,7 +136,7 @@ def _passes_suit_max_backward(problem: Problem) -> bool:
     # Offsets are bytes, so LLVM takes 16 channels at a time and leaves the rest to scalar code.
     has_remainder = VECTOR_RUN < inner < 4 * VECTOR_RUN and inner % VECTOR_RUN and 1 < windows <= 4
     is_scalar = has_remainder or (inner == 1 and is_ragged(windows_of(problem)[-1].size))
-    return backward.is_vectorized(problem) and windows <= 25 and not is_scalar
+    return backward.is_vectorized(problem, inner) and windows <= 25 and not is_scalar
 
 
 def _tiles_suit_max_backward(problem: Problem) -> bool:
@@ -103,28 +159,34 @@ def _stretching_workspace(problem: Problem) -> int:
 
 
 MAX = [
+    _transposed(forward.maximum, _SHORT_OR_FACTORED, suits=_rereads_much),
     _in_passes(
         forward.maximum,
         _SHORT_OR_FACTORED,
         # XLA's reduction is faster along adjacent cells.
         suits=lambda p: not (_is_global(p) and inner_size(p) == 1 and area(windows_of(p)) > 32),
-    )
+    ),
+    # XLA's own is as fast on even windows, and along channels.
+    _cut_out(suits=lambda p: inner_size(p) < LANES and not all(w.regular for w in windows_of(p))),
 ]
 MAX_WITH_OFFSETS = [
+    _transposed(forward.maximum_with_offsets, _SHORT_OR_FACTORED),
     _in_passes(forward.maximum_with_offsets, _SHORT_OR_FACTORED),
     # Two vectorized reductions, where one with two results is scalar.
     Algorithm(
         "cpu_global",
-        forward.global_maximum_with_offsets,
+        folded(forward.maximum_by_reducing),
         (on_cpu, _GLOBAL),
         workspace=float_copies(of_input=1),
     ),
+    _cut_out(),
 ]
 AVERAGE = [
+    _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=_rereads_much),
     # One reduction, with nothing written between the axes.
     Algorithm(
         "cpu_whole",
-        forward.global_average,
+        folded(forward.global_average),
         (
             on_cpu,
             _GLOBAL,
@@ -135,16 +197,18 @@ AVERAGE = [
     _in_passes(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY),
 ]
 AVERAGE_BACKWARD = [
+    _transposed(backward.average, _SHORT_OVERLAP, suits=_rereads_much),
     _whole_planes(backward.global_average),
     _in_passes(backward.average, _SHORT_OVERLAP),
 ]
 MAX_BACKWARD = [
+    _transposed(backward.maximum, _SHORT_OVERLAP, suits=_is_dense),
     _whole_planes(backward.global_maximum),
     _in_passes(backward.maximum, _SHORT_OVERLAP, suits=_passes_suit_max_backward),
     # With one channel a pass would gather scalars, whereas a broadcast is vectorized along rows.
     Algorithm(
         "cpu_tiled",
-        backward.maximum_by_tiles,
+        folded(backward.maximum_by_tiles),
         (on_cpu, _SMALL_TILES),
         suits=_tiles_suit_max_backward,
         workspace=float_copies(of_output=1.25),
@@ -152,13 +216,16 @@ MAX_BACKWARD = [
     # The same where the stride does not divide the input, so that tiles would need cropping.
     Algorithm(
         "cpu_stretched",
-        backward.maximum_by_stretching,
+        folded(backward.maximum_by_stretching),
         (on_cpu, _SHORT_OVERLAP, _STRIDED_LINES),
         suits=_stretching_suits_max_backward,
         workspace=_stretching_workspace,
     ),
     # On one core, but it touches each cotangent once, whatever the window.
     Algorithm(
-        "cpu_scatter", backward.maximum_by_scatter, (on_cpu,), workspace=float_copies(of_output=1)
+        "cpu_scatter",
+        folded(backward.maximum_by_scatter),
+        (on_cpu,),
+        workspace=float_copies(of_output=1),
     ),
 ]

@@ -15,7 +15,6 @@ from megjax.core.scalars import compute_dtype, remainder, select, total
 from megjax.core.tables import positions
 from megjax.pooling.cpu import passes
 from megjax.pooling.cpu.passes import shape_of, share, widen
-from megjax.pooling.folding import folded, inner_size
 from megjax.pooling.geometry import Covers
 from megjax.pooling.options import area, overlap, windows_of
 from megjax.pooling.reductions import plane_index
@@ -42,7 +41,6 @@ def can_stretch(problem: Problem) -> bool:
     return bool(others) and last.regular and 1 < last.stride <= _MAX_TILE
 
 
-@folded
 def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
     windows, gradient = windows_of(problem), cotangent
     covers, last = [Covers(w) for w in windows], windows[-1]
@@ -67,7 +65,7 @@ def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
     if tiles_exactly(problem) and overlap(windows_of(problem)) == 1:
         return broadcast(len(windows), cotangent.dtype)
     # A last axis that does not vectorize goes first, while there is least data.
-    if not is_vectorized(problem):
+    if not is_vectorized(problem, cotangent.shape[-1]):
         if last.regular and 1 < last.stride <= _MAX_TILE:
             gradient = broadcast(1, compute_dtype(cotangent.dtype))
         else:
@@ -112,14 +110,12 @@ def _route(
     return gradient
 
 
-@folded
 def maximum(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     covers = [Covers(w) for w in windows_of(problem)]
     gradient = _route(covers, area(windows_of(problem)), cotangent, offsets)
     return vectorized(gradient.astype(cotangent.dtype)).reshape(shape_of(cotangent, covers))
 
 
-@folded
 def maximum_by_stretching(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     """Tiles stretch each line of windows to the input's width. The passes then move whole lines."""
     *covers, last = every = [Covers(w) for w in windows_of(problem)]
@@ -137,7 +133,6 @@ def maximum_by_stretching(problem: Problem, cotangent: jax.Array, offsets: jax.A
     return gradient.reshape(shape_of(cotangent, every))
 
 
-@folded
 def maximum_by_tiles(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     covers = [Covers(w) for w in windows_of(problem)]
     terms = passes.tiled(cotangent.shape, covers, [cotangent, offsets], [0, 0])
@@ -147,7 +142,6 @@ def maximum_by_tiles(problem: Problem, cotangent: jax.Array, offsets: jax.Array)
     return _untile(tiles.astype(cotangent.dtype), shape_of(cotangent, covers), len(covers))
 
 
-@folded
 def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     windows = windows_of(problem)
     shape = shape_of(cotangent, [Covers(w) for w in windows])
@@ -157,9 +151,9 @@ def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Arra
     return scatter(zeros, pixel * shape[-1] + lane, widen(cotangent)).reshape(shape)
 
 
-def is_vectorized(problem: Problem) -> bool:
+def is_vectorized(problem: Problem, inner: int) -> bool:
     last = windows_of(problem)[-1]
-    return passes.is_wide(windows_of(problem), inner_size(problem)) or (
+    return passes.is_wide(windows_of(problem), inner) or (
         last.regular and last.size == last.count and len(windows_of(problem)) > 1
     )
 
@@ -176,13 +170,11 @@ def _over_whole_planes(
     return reshaped(gradient, (outer, *(w.size for w in windows), inner))
 
 
-@folded
 def global_average(problem: Problem, cotangent: jax.Array) -> jax.Array:
     part = 1 / area(windows_of(problem))
     return _over_whole_planes(problem, lambda _, values: widen(values) * part, cotangent)
 
 
-@folded
 def global_maximum(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     def spread(places: jax.Array, values: jax.Array, offsets: jax.Array) -> jax.Array:
         return jnp.where(places == offsets.astype(jnp.int32), widen(values), 0)

@@ -8,12 +8,22 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.cpu import is_ragged, largest_divisor, materialize, reaches, vectorized
+from megjax.core.cpu import (
+    LANES,
+    is_ragged,
+    keep_rolled,
+    largest_divisor,
+    materialize,
+    reaches,
+    reshaped,
+    take,
+    vectorized,
+)
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, lowest, select, total
+from megjax.core.tables import positions
 from megjax.pooling.cpu import passes
 from megjax.pooling.cpu.passes import MAX_REACH, shape_of, share, widen
-from megjax.pooling.folding import folded
 from megjax.pooling.geometry import Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
 from megjax.pooling.reductions import first_real_offset
@@ -56,7 +66,6 @@ def _plan(problem: Problem, x: jax.Array) -> list[passes.Pass]:
     return passes.plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows)
 
 
-@folded
 def maximum(problem: Problem, x: jax.Array) -> jax.Array:
     y = functools.reduce(lambda y, one: _pass_maximum(one, y), _plan(problem, x), x)
     return y.reshape(shape_of(x, windows_of(problem)))
@@ -84,7 +93,6 @@ def _first_best(
     return first
 
 
-@folded
 def maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
     """A fusion has one result, so each pass finds its maximum, then where that came from."""
     windows = windows_of(problem)
@@ -99,17 +107,33 @@ def maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
     return [result.reshape(shape_of(x, windows)) for result in (y, offsets)]
 
 
-@folded
-def global_maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
-    cells = materialize(x.ravel()).reshape(x.shape[0], -1, x.shape[-1])
+def _cut_out(windows: tuple[Windows, ...], x: jax.Array) -> jax.Array:
+    """A copy of each window, as `(copies, cells, lanes)`. A short one repeats its last cells."""
+    if is_global(windows):
+        return materialize(x.ravel()).reshape(len(x), -1, x.shape[-1])
+    # XLA reduces along adjacent cells faster than across a few channels, so those go outside.
+    outside, lanes = (x.shape[-1], ()) if x.shape[-1] < LANES else (1, x.shape[-1:])
+    shape = (len(x), *(w.count for w in windows), outside, *(w.taps for w in windows))
+    row, *where = positions(shape, trailing=0)
+    for axis, w in enumerate(windows):
+        row = row * w.size + w.source(where[axis], where[axis - len(windows)]).position
+    cells = take(x.reshape(-1, *lanes), row * outside + where[len(windows)])
+    return reshaped(keep_rolled(cells), (-1, area(windows), math.prod(lanes)))
+
+
+def maximum_by_reducing(problem: Problem, x: jax.Array) -> list[jax.Array]:
+    """The maxima, and their offsets if they are wanted, each from one vectorized reduction."""
+    windows = windows_of(problem)
+    cells = _cut_out(windows, x)
     best = materialize(cells.max(1, keepdims=True))
     # As floats, which XLA reduces much faster than integers.
     places = lax.broadcasted_iota(jnp.float32, cells.shape, 1)
     first = jnp.where(reaches(widen(best), True)(widen(cells)), places, jnp.inf).min(1)
-    return [result.reshape(shape_of(x, windows_of(problem))) for result in (best, first)]
+    return [
+        result.reshape(shape_of(x, windows)) for result in (best, first)[: len(problem.results)]
+    ]
 
 
-@folded
 def average(problem: Problem, x: jax.Array) -> jax.Array:
     windows, wide, y = windows_of(problem), compute_dtype(x.dtype), x
     for number, one in enumerate(passes.plan(x.shape, windows)):
@@ -123,7 +147,6 @@ def average(problem: Problem, x: jax.Array) -> jax.Array:
     return vectorized(y.astype(x.dtype)).reshape(shape_of(x, windows))
 
 
-@folded
 def global_average(problem: Problem, x: jax.Array) -> jax.Array:
     windows = windows_of(problem)
     sums = x.reshape(x.shape[0], -1, x.shape[-1]).squeeze([2] * (x.shape[-1] == 1)).sum(1)

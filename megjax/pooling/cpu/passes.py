@@ -99,8 +99,13 @@ def is_wide(sweeps: Sequence[Sweep], inner: int) -> bool:
 def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
     if inner == 1 and len(sweeps) > 1 and _joins_rows(sweeps[-1]):
         return False
-    vectorizes = is_wide(sweeps, inner) or all(map(_is_plain, sweeps))
-    return vectorizes and math.prod(sweep.reach for sweep in sweeps) <= _FUSED_STEPS
+    steps, wide = math.prod(sweep.reach for sweep in sweeps), is_wide(sweeps, inner)
+    strides = [sweep.stride for sweep in sweeps if isinstance(sweep, Windows) and _is_plain(sweep)]
+    if len(strides) < len(sweeps):
+        return wide and steps <= _FUSED_STEPS
+    # Windows that hardly overlap save no reads by going axis by axis.
+    is_sparse = steps <= min(3 * math.prod(strides), MAX_REACH) and (wide or strides[-1] <= 4)
+    return is_sparse or steps <= _FUSED_STEPS
 
 
 def plan(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[Pass]:

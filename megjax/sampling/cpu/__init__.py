@@ -16,8 +16,6 @@ from megjax.sampling.cpu import coordinates_gradient, forward, image_gradient
 from megjax.sampling.cpu.tables import Table, pixel_count
 from megjax.sampling.options import extents_of
 
-_TRANSPOSED_BYTES = 2**23
-
 
 def _channels(problem: Problem) -> int:
     return extents_of(problem).channels
@@ -51,7 +49,7 @@ def _values(problem: Problem) -> int:
 
 def _forward_prefers_planes(problem: Problem) -> bool:
     """Transposes cost less than vector loads save, while they stay in cache and are not wasted."""
-    is_large = _values(problem) * problem.output.dtype.itemsize > _TRANSPOSED_BYTES
+    is_large = _values(problem) * problem.output.dtype.itemsize > cpu.TRANSPOSED_BYTES
     return _channels(problem) < cpu.LANES or is_large or _cells(problem) > 4 * pixel_count(problem)
 
 

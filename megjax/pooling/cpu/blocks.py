@@ -1,0 +1,36 @@
+"""Runs an algorithm on blocks of interleaved planes, so that its loops go across the planes."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from megjax.core.cpu import LANES, largest_divisor, swap_last_axes
+from megjax.core.problem import Problem
+from megjax.pooling.options import windows_of
+
+MAX_BLOCK = 64
+
+
+def block_of(problem: Problem) -> int:
+    """How many planes to interleave, or 0 if no whole number of vectors will do."""
+    planes = problem.output.size // math.prod(w.count for w in windows_of(problem))
+    return 0 if planes % LANES else LANES * largest_divisor(planes // LANES, MAX_BLOCK // LANES)
+
+
+def transposed(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
+    """Takes and returns folded arrays with one channel."""
+
+    def adapted(problem: Problem, *operands: jax.Array) -> list[jax.Array]:
+        block = block_of(problem)
+        interleaved = (
+            swap_last_axes(a.reshape(len(a) // block, block, -1)).reshape(-1, *a.shape[1:-1], block)
+            for a in operands
+        )
+        return [
+            swap_last_axes(a.reshape(len(a), -1, block)).reshape(-1, *a.shape[1:-1], 1)
+            for a in jax.tree.leaves(run(problem, *interleaved))
+        ]
+
+    return adapted
