@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -55,6 +55,11 @@ def materialize(arrays: Arrays) -> Arrays:
 def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Computes `array` in its own shape. By way of one axis, or a size of 1 costs a copy."""
     return materialize(materialize(array).ravel()).reshape(shape)
+
+
+def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
+    """Filled in one loop. LLVM would fill a short row value by value."""
+    return materialize(jnp.zeros(math.prod(shape), dtype)).reshape(shape)
 
 
 def take(table: jax.Array, rows: jax.Array) -> jax.Array:

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.cpu import UNROLLED_INSTRUCTIONS, is_vector_row, materialize, take
+from megjax.core.cpu import LANES, UNROLLED_INSTRUCTIONS, materialize, take
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value
 
 # From this many adjacent values on, LLVM leaves the loop along a row rolled by itself.
-_LONG_ROW = 56
+_LONG_ROW = 48
 
 
 def keep_rolled(row: jax.Array, index: Value) -> jax.Array:
@@ -24,13 +24,15 @@ def keep_rolled(row: jax.Array, index: Value) -> jax.Array:
       index: anything that changes from step to step, or XLA would hoist the ballast.
     """
     length = row.shape[-1]
-    if not is_vector_row(length) or length >= _LONG_ROW:
+    # Lanes that were left over after the last vector would have to compute the hash.
+    if (length % LANES and length != LANES // 2) or length >= _LONG_ROW:
         return row
     lane = lax.iota(jnp.uint32, length) + (unsigned(index)[0] >> 31 >> 1)
     odd, even = (jnp.full(length, n, jnp.uint32) for n in (0x2545F491, 0x2545F490))
     # The unroller tries out a very short loop, and allows it more, but cannot count bits.
     ballast = lax.population_count(lane) | 1
-    for _ in range(UNROLLED_INSTRUCTIONS // (length if length <= 10 else 2 * length)):
+    instructions = UNROLLED_INSTRUCTIONS * (4 if length <= LANES else 3) // 3
+    for _ in range(instructions // (2 * length)):
         ballast = lax.bitwise_xor(lax.mul(ballast, odd), even)
     return jnp.where(ballast != 2 * lane, row, jnp.zeros((), row.dtype))
 

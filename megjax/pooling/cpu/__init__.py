@@ -109,7 +109,7 @@ def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = alw
 
     planar = needs(
         lambda p: inner_size(p) == 1 and blocks.block_of(p) >= VECTOR_RUN,
-        f"needs a channels-first layout, and planes that make blocks of {VECTOR_RUN} to {blocks.MAX_BLOCK}",
+        f"needs channels-first planes that make blocks of {VECTOR_RUN} to {blocks.MAX_BLOCK}",
     )
     return Algorithm(
         "cpu_transposed",

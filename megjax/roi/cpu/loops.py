@@ -79,7 +79,7 @@ def pool(
     features, rois, _ = xla.split_operands(problem, operands)
     extents, levels = extents_of(problem), _levels(problem, rois)
     shape = (problem.output.size // extents.channels, extents.channels)
-    results = [jnp.zeros(shape, result.dtype) for result in problem.results]
+    results = [cpu.zeros(shape, result.dtype) for result in problem.results]
     for level, feature in enumerate(features):
 
         def pool_bin(
@@ -90,7 +90,7 @@ def pool(
 
             values = reduce(own, read, rolled_loop, [jnp.zeros(extents.channels, extents.wide)])
             return [
-                cpu_loops.write(result, lanes[0], place)
+                cpu_loops.write(result, cpu_loops.keep_rolled(lanes[0], place), place)
                 for result, lanes in zip(results, values, strict=True)
             ]
 
@@ -133,7 +133,7 @@ def spread(
         )
 
     def gradient(level: int, like: Spec) -> jax.Array:
-        zeros = flat.fold(problem, jnp.zeros(like.shape, extents.wide))
+        zeros = flat.fold(problem, cpu.zeros(like.shape, extents.wide))
         zeros = zeros if strided else zeros.reshape(-1, extents.channels)
         sums: jax.Array = _each_bin(problem, rois, levels, level, spread_bin, zeros)
         if strided:

@@ -40,7 +40,7 @@ def _stored_footprints(table: Table, where: Sequence[jax.Array]) -> Footprint:
 
 def by_loop(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
     table = Table(problem, True)
-    zeros, source = jnp.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
+    zeros, source = cpu.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
     footprint = _stored_footprints(table, where)
     return table.to_gradient(_add_in_loop(zeros, source, footprint, len(source)))
 
@@ -48,7 +48,7 @@ def by_loop(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Ar
 def by_scatter(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
     """Needs no compiled loop, but has its shares written out first, unless the tap is single."""
     table = Table(problem, True)
-    sums, source = jnp.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
+    sums, source = cpu.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
     if table.sampling.interpolation == "nearest":
         cells = _footprints(table, where).claims
         return table.to_gradient(cpu.scatter(sums, cells, source.astype(sums.dtype)))
