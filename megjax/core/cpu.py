@@ -138,6 +138,11 @@ def is_vector_row(length: int) -> bool:
     return length == LANES // 2 or length >= LANES
 
 
+def vector_of(length: int) -> int | None:
+    """The lanes of a vector, if a row is half of one or a whole number of them."""
+    return length if length == LANES // 2 else None if length % LANES else LANES
+
+
 def is_ragged(length: int) -> bool:
     """Whether LLVM leaves a loop scalar, because it is short and no whole number of vectors."""
     return length < VECTOR_RUN and length % (LANES // 2) != 0

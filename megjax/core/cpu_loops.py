@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.cpu import LANES, UNROLLED_INSTRUCTIONS, materialize, take
+from megjax.core.cpu import LANES, UNROLLED_INSTRUCTIONS, materialize, take, vector_of
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value
 
@@ -25,7 +25,7 @@ def keep_rolled(row: jax.Array, index: Value) -> jax.Array:
     """
     length = row.shape[-1]
     # Lanes that were left over after the last vector would have to compute the hash.
-    if (length % LANES and length != LANES // 2) or length >= _LONG_ROW:
+    if not vector_of(length) or length >= _LONG_ROW:
         return row
     lane = lax.iota(jnp.uint32, length) + (unsigned(index)[0] >> 31 >> 1)
     odd, even = (jnp.full(length, n, jnp.uint32) for n in (0x2545F491, 0x2545F490))

@@ -49,14 +49,17 @@ def _values(problem: Problem) -> int:
 
 def _forward_prefers_planes(problem: Problem) -> bool:
     """Transposes cost less than vector loads save, while they stay in cache and are not wasted."""
-    is_large = _values(problem) * problem.output.dtype.itemsize > cpu.TRANSPOSED_BYTES
-    return _channels(problem) < cpu.LANES or is_large or _cells(problem) > 4 * pixel_count(problem)
+    channels, itemsize = _channels(problem), problem.output.dtype.itemsize
+    is_short = channels < cpu.VECTOR_RUN and channels != cpu.LANES
+    is_light = problem.options.interpolation == "nearest" and itemsize >= 4
+    is_sparse = _cells(problem) > 4 * pixel_count(problem)
+    return is_short or is_light or is_sparse or _values(problem) * itemsize > cpu.TRANSPOSED_BYTES
 
 
 def _prefers_planes(problem: Problem) -> bool:
     """The backward repays transposing more, unless its three copies cause page faults."""
     is_large = 3 * _values(problem) * problem.output.dtype.itemsize > cpu.FRESH_PAGES_BYTES
-    return _channels(problem) < cpu.LANES or is_large
+    return _channels(problem) < cpu.VECTOR_RUN or is_large
 
 
 def _repays_electing(problem: Problem) -> bool:

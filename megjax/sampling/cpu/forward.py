@@ -24,26 +24,41 @@ def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Arr
     table, extents = footprint.table, footprint.table.extents
     footprint = footprint.only(site.live, _dead_position(site)).stored(extents.channels)
     spread, plane = cpu.over_planes(grid_shape(table.problem), table.planes, table.cells)
-    zero: Value = 0
-    if jnp.issubdtype(extents.dtype, jnp.integer):
-        zero = None
-    elif table.by_rows and not table.by_columns:
-        # A test that is the same in every lane would become a branch. This one serves each vector.
-        lanes = extents.channels if extents.channels % cpu.LANES else cpu.LANES
+    lanes = cpu.vector_of(extents.channels) if table.by_rows else None
+    if lanes:
         values = values.reshape(len(values), -1, lanes)
-        zero = cpu.materialize(jnp.zeros(lanes, extents.wide))
 
     def expand(array: jax.Array) -> jax.Array:
         array = table.expand_channels(spread(array))
-        return array[..., None] if values.ndim == 3 else array
+        return array[..., None] if lanes else array
 
+    own = footprint.map_axes(expand)
     read = footprint.reader(expand if table.by_columns else spread, plane)
-    ys = [footprint.map_axes(expand).blend(read, column, zero) for column in table.columns(values)]
+    if table.by_rows and not table.by_columns and not lanes:
+        # Each test of a weight is a branch here, which a sum of whole corners copes with best.
+        ys = own.stencil.blend(lambda offset: [read(values, int(offset)).astype(extents.wide)])
+    else:
+        ys = [own.blend(read, column, _zero(table, lanes)) for column in table.columns(values)]
     y = table.join(ys, values, spread(footprint.first) + plane)
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         y += expand(_share_of_fill(table, site))
-    y = to_pixel(y, extents.dtype)
-    return cpu.reshaped(y, (-1, extents.channels)) if values.ndim == 3 else y
+    if (
+        extents.dtype.itemsize == 2
+        and table.by_rows
+        and cpu.LANES < extents.channels < cpu.VECTOR_RUN
+    ):
+        # Rounding to half precision would keep so short a row from being vectorized.
+        y = cpu.reshaped(y, [-1])
+    elif not lanes:
+        return to_pixel(y, extents.dtype)
+    return cpu.reshaped(to_pixel(y, extents.dtype), (-1, extents.channels))
+
+
+def _zero(table: Table, lanes: int | None) -> Value:
+    """What weights are tested against. A test that is alike in all lanes would become a branch."""
+    if jnp.issubdtype(table.extents.dtype, jnp.integer):
+        return None
+    return cpu.zeros([lanes], table.extents.wide) if lanes else 0
 
 
 def _copy_nearest(footprint: Footprint, site: Site, values: jax.Array) -> jax.Array:
