@@ -16,7 +16,12 @@ PYRAMID_SCALES = (1 / 4, 1 / 8, 1 / 16, 1 / 32)
 
 @dataclass(frozen=True)
 class Workload:
-    """One call. `shape` is channels-first, whatever the layout."""
+    """One call.
+
+    Attributes:
+      shape: channels-first, whatever the layout.
+      roughness: the standard deviation, in pixels, of the noise on a sampler's smooth map.
+    """
 
     name: str
     function: str
@@ -25,6 +30,7 @@ class Workload:
     layout: str = "NCHW"
     dtype: str = "float32"
     boxes: int = 0
+    roughness: float = 0
 
     @property
     def family(self) -> str:
@@ -55,7 +61,8 @@ class Workload:
 
     def __str__(self) -> str:
         shape = "x".join(map(str, self.shape))
-        return f"{self.name} {self.function} {shape} {self.layout} {self.dtype}"
+        name = f"{self.name} rough" if self.roughness else self.name
+        return f"{name} {self.function} {shape} {self.layout} {self.dtype}"
 
     def arrange(self, array: Any) -> np.ndarray:
         """From channels-first to the layout."""
@@ -115,6 +122,7 @@ class Workload:
             return [x, _matrices(rng, batch, sizes)[:, : self.rank + ("persp" in self.function)]]
         if self.family == "sampling":
             flow = _flow(rng, batch, sizes)
+            flow += self.roughness * rng.standard_normal(flow.shape, np.float32)
             return [
                 x,
                 flow if self.function == "remap" else (2 * flow + 1) / np.float32(sizes[::-1]) - 1,
@@ -174,6 +182,7 @@ _MODELS: list[tuple[Workload, tuple[str, ...]]] = [
             Workload("stride 3", "max_pool2d", (8, 64, 112, 112), _window(3, 3)),
             Workload("YOLO 5", "max_pool2d", (8, 256, 20, 20), _window(5, 1, 2)),
             Workload("YOLO 13", "max_pool2d", (8, 256, 20, 20), _window(13, 1, 6)),
+            Workload("GoogLeNet", "max_pool2d", (16, 832, 7, 7), _window(3, 1, 1)),
             Workload("31x31", "max_pool2d", (2, 16, 64, 64), _window(31, 1, 15)),
             Workload("audio", "max_pool1d", (8, 64, 4000), _window(4, 4)),
             Workload("audio", "avg_pool1d", (8, 64, 4000), _window(3, 2, 1)),
@@ -182,6 +191,7 @@ _MODELS: list[tuple[Workload, tuple[str, ...]]] = [
             Workload("global", "adaptive_avg_pool2d", (32, 512, 7, 7), {"output_size": 1}),
             Workload("PSPNet", "adaptive_avg_pool2d", (2, 256, 65, 65), {"output_size": 6}),
             Workload("SPP", "adaptive_max_pool2d", (8, 256, 26, 26), {"output_size": 4}),
+            Workload("SPP", "adaptive_max_pool2d", (4, 32, 131, 131), {"output_size": 3}),
             Workload("text", "adaptive_max_pool1d", (32, 256, 200), {"output_size": 1}),
             Workload("audio", "adaptive_avg_pool1d", (8, 128, 1000), {"output_size": 64}),
             Workload(
@@ -195,6 +205,7 @@ _MODELS: list[tuple[Workload, tuple[str, ...]]] = [
             Workload("10x RAFT", "remap", (40, 64, 128, 128), _CONSTANT),
             Workload("labels", "remap", (4, 1, 512, 512), {"interpolation": "nearest"}),
             Workload("photo", "remap", (2, 3, 256, 256), {"interpolation": "cubic"}),
+            Workload("deformable", "remap", (4, 16, 96, 96), _CONSTANT, roughness=2),
             Workload("PWC-Net", "grid_sample", (4, 32, 96, 128)),
             Workload("VoxelMorph", "grid_sample", (1, 1, 64, 96, 96)),
             Workload("augment", "warp_affine", (16, 3, 224, 224), {"output_size": (224, 224)}),
@@ -277,7 +288,11 @@ def at_random(seed: int, count: int, scale: int = 1) -> Iterator[Workload]:
         for workload in (
             Workload("random", pick("max_pool2d", "avg_pool2d"), pooled, window),
             Workload(
-                "random", "remap", sampled, {"border": pick("constant", "replicate", "reflect_101")}
+                "random",
+                "remap",
+                sampled,
+                {"border": pick("constant", "replicate", "reflect_101")},
+                roughness=pick(0, 0, 2),
             ),
             Workload(
                 "random",

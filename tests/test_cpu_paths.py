@@ -9,10 +9,10 @@ import pytest
 
 import megjax
 from megjax.roi.cpu import arrays
-from megjax.sampling.cpu import coordinates_gradient
+from megjax.sampling.cpu import coordinates_gradient, image_gradient
 from tests import oracle
 from tests.backends import running_on
-from tests.cases import arrange, assert_close, boxes, case, noise, smooth_map
+from tests.cases import arrange, assert_close, boxes, case, coordinates, noise, smooth_map
 
 rng = np.random.default_rng(0)
 needs_loops = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs compiled loops")
@@ -53,6 +53,31 @@ def test_reading_ahead_in_a_large_image_changes_nothing(layout, channels):
     # A slope that touches NaN or infinity has no agreed value.
     defined = np.isfinite(want[2])
     assert_close(to_map[defined], want[2][defined])
+
+
+def test_reading_ahead_keeps_the_zeros_and_other_values_of_an_integer_image():
+    x = rng.integers(0, 3, (2, 1, 1500, 1450), np.uint8)
+    positions = np.stack(np.indices((1500, 1450), np.float32)[::-1], -1)[None]
+    with running_on("cpu"):
+        np.testing.assert_array_equal(megjax.remap(x, positions, interpolation="nearest"), x)
+
+
+def test_the_image_gradient_counts_each_pixel_once_where_its_runs_overlap(monkeypatch):
+    # Runs of 8 pixels, out of 30, with 4 corners of 2 channels each.
+    monkeypatch.setattr(image_gradient, "_RUN_BYTES", 8 * 4 * 2 * 4)
+    with running_on("cpu", "cpu_scatter"):
+        case("remap", "NHWC", noise(2, 2, 5, 6), coordinates(2, 3, 5, 2)).check_input_gradient()
+
+
+@pytest.mark.parametrize("channels", [pytest.param(4, marks=pytest.mark.quick), 16, 12])
+def test_a_tap_without_weight_hides_nan_in_rows_of_any_length(channels):
+    x = noise(1, 2, 3, channels)
+    x[0, 0, 1], x[0, 1, 0], x[0, 1, 2] = np.nan, np.inf, -np.inf
+    positions = np.float32([[[[0, 0], [1, 1], [2, 1], [-1, 0], [2.5, 0], [0, 0.5]]]])
+    want = [x[0, 0, 0], x[0, 1, 1], x[0, 1, 2], 0 * x[0, 0, 0], x[0, 0, 2] / 2, x[0, 1, 0]]
+    with running_on("cpu", "cpu_rows"):
+        y = megjax.remap(x, positions, border="constant", layout="NHWC")
+    np.testing.assert_array_equal(y[0, 0], want)
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])

@@ -17,7 +17,7 @@ from megjax.core.scalars import Value, total
 VECTOR_RUN = 16
 
 # The most that LLVM lets a loop grow to when it unrolls it completely.
-UNROLLED_INSTRUCTIONS = 300
+_UNROLLED_INSTRUCTIONS = 300
 
 # glibc maps a larger buffer afresh for each call, and its page faults outweigh the arithmetic.
 FRESH_PAGES_BYTES = 2**25
@@ -148,23 +148,48 @@ def is_ragged(length: int) -> bool:
     return length < VECTOR_RUN and length % (LANES // 2) != 0
 
 
-def keep_rolled(value: jax.Array) -> jax.Array:
+def keep_rolled(value: jax.Array, step: jax.Array | None = None) -> jax.Array:
     """Gives `value` back, in a fusion whose loop along a short last axis is vectorized.
 
     LLVM unrolls a loop into scalar code if that takes few instructions, and only then looks for
-    loops to vectorize. So this adds ballast: arithmetic on the loop's counter that shifts out all
-    its bits. The pass that notices, and drops the ballast, runs between the other two.
+    loops to vectorize. So this adds ballast: a test that always passes, which LLVM drops later.
+
+    Args:
+      step: inside a compiled loop, an index that changes, or XLA would hoist the ballast.
     """
     length = value.shape[-1]
-    if not is_vector_row(length) or length > UNROLLED_INSTRUCTIONS // 3:
-        return value
+    # Inlining simplifies the code once more, which would drop the lighter ballast too soon.
+    is_inlined = step is not None or jax.__version_info__ < (0, 11)
+    if not is_inlined and is_vector_row(length) and length <= _UNROLLED_INSTRUCTIONS // 3:
+        return jnp.where(_shifts_out(length), value, jnp.zeros((), value.dtype))
+    if is_inlined and vector_of(length) and length < 6 * LANES:
+        return jnp.where(_hashes_to_odd(length, step), value, jnp.zeros((), value.dtype))
+    return value
+
+
+def _shifts_out(length: int) -> jax.Array:
+    """Loses all bits of the lane's number. LLVM notices between unrolling and vectorizing."""
     zeros = lax.broadcast(materialize(jnp.uint32(0)), [length])
     ballast, shift = lax.iota(jnp.uint32, length), jnp.full(length, 4, jnp.uint32)
     for _ in range(8):
-        for number in range(-(-UNROLLED_INSTRUCTIONS // (8 * length))):
+        for number in range(-(-_UNROLLED_INSTRUCTIONS // (8 * length))):
             ballast = (lax.add if number % 2 else lax.bitwise_xor)(ballast, zeros)
         ballast = lax.shift_left(ballast, shift)
-    return jnp.where(ballast == 0, value, jnp.zeros((), value.dtype))
+    return ballast == 0
+
+
+def _hashes_to_odd(length: int, step: jax.Array | None) -> jax.Array:
+    """Folds only once the lanes' numbers are constants, so it needs a few whole vectors."""
+    lane = lax.iota(jnp.uint32, length)
+    if step is not None:
+        lane += step.astype(jnp.uint32) >> 31 >> 1
+    odd, even = (jnp.full(length, n, jnp.uint32) for n in (0x2545F491, 0x2545F490))
+    # The unroller tries out a very short loop, and allows it more, but cannot count bits.
+    instructions = _UNROLLED_INSTRUCTIONS * (4 if length <= LANES else 3) // 3
+    ballast = lax.population_count(lane) | 1
+    for _ in range(instructions // (2 * length)):
+        ballast = lax.bitwise_xor(lax.mul(ballast, odd), even)
+    return ballast != 2 * lane
 
 
 def vectorized(value: jax.Array) -> jax.Array:

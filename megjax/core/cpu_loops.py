@@ -6,35 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.cpu import LANES, UNROLLED_INSTRUCTIONS, materialize, take, vector_of
+from megjax.core.cpu import keep_rolled, materialize, take
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value
-
-# From this many adjacent values on, LLVM leaves the loop along a row rolled by itself.
-_LONG_ROW = 48
-
-
-def keep_rolled(row: jax.Array, index: Value) -> jax.Array:
-    """`cpu.keep_rolled` inside a compiled loop, which LLVM simplifies again whenever it inlines.
-
-    That would drop the other ballast too soon. This one is a hash of the lane's number, which is
-    odd, though LLVM finds that out only when it has made the lanes a constant vector.
-
-    Args:
-      index: anything that changes from step to step, or XLA would hoist the ballast.
-    """
-    length = row.shape[-1]
-    # Lanes that were left over after the last vector would have to compute the hash.
-    if not vector_of(length) or length >= _LONG_ROW:
-        return row
-    lane = lax.iota(jnp.uint32, length) + (unsigned(index)[0] >> 31 >> 1)
-    odd, even = (jnp.full(length, n, jnp.uint32) for n in (0x2545F491, 0x2545F490))
-    # The unroller tries out a very short loop, and allows it more, but cannot count bits.
-    ballast = lax.population_count(lane) | 1
-    instructions = UNROLLED_INSTRUCTIONS * (4 if length <= LANES else 3) // 3
-    for _ in range(instructions // (2 * length)):
-        ballast = lax.bitwise_xor(lax.mul(ballast, odd), even)
-    return jnp.where(ballast != 2 * lane, row, jnp.zeros((), row.dtype))
 
 
 def read(array: jax.Array, *index: Value) -> jax.Array:
@@ -51,7 +25,7 @@ def write(array: jax.Array, value: jax.Array, *index: Value) -> jax.Array:
     return lax.dynamic_update_slice(array, value, unsigned(*start))
 
 
-def add(array: jax.Array, value: jax.Array, row: Value) -> jax.Array:
+def add(array: jax.Array, value: jax.Array, row: jax.Array) -> jax.Array:
     """`array.at[row].add(value)` inside a compiled loop."""
     # With a reshape between them, XLA would not fuse the read into the write.
     value, start = keep_rolled(value[None], row), unsigned(row, *[0] * value.ndim)

@@ -45,6 +45,17 @@ _GLOBAL = needs(
     lambda p: _is_global(p) and area(windows_of(p)) <= 2**24,
     "needs one window over the whole input",
 )
+_LONG_WINDOWS = needs(
+    lambda p: any(w.taps > MAX_REACH for w in windows_of(p)) and area(windows_of(p)) <= 2**24,
+    f"needs windows of more than {MAX_REACH} on some side, and at most 2**24 cells",
+)
+_FEW_COPIES = needs(
+    lambda p: (
+        not any(w.padded for w in windows_of(p))
+        and _cut_out_cells(p) <= min(1.5 * p.primals[0].size, 2**31 - 1)
+    ),
+    "needs windows without padding that hardly overlap",
+)
 _SHORT_OVERLAP = needs(
     lambda p: all(w.overlap <= MAX_REACH for w in windows_of(p)),
     f"needs at most {MAX_REACH} windows over a cell along each axis",
@@ -82,18 +93,10 @@ def _cut_out_cells(problem: Problem) -> int:
 
 def _cut_out(**properties: Any) -> Algorithm:
     """Each window that is too long for a pass is copied out, and reduced as a global one is."""
-    fits = needs(
-        lambda p: (
-            not any(w.padded for w in windows_of(p))
-            and area(windows_of(p)) <= 2**24
-            and _cut_out_cells(p) <= min(1.5 * p.primals[0].size, 2**31 - 1)
-        ),
-        "needs windows without padding that hardly overlap",
-    )
     return Algorithm(
         "cpu_cut_out",
         folded(forward.maximum_by_reducing),
-        (on_cpu, fits),
+        (on_cpu, _LONG_WINDOWS, _FEW_COPIES),
         workspace=lambda p: 2 * _cut_out_cells(p) * max(p.output.dtype.itemsize, 4),
         **properties,
     )

@@ -20,7 +20,7 @@ from megjax.roi.options import extents_of
 
 
 def _read_row(table: jax.Array, row: jax.Array) -> jax.Array:
-    return cpu_loops.keep_rolled(cpu_loops.read(table, row), row)
+    return cpu.keep_rolled(cpu_loops.read(table, row), row)
 
 
 def _read_pixel(table: jax.Array, own: Bin, offset: jax.Array) -> jax.Array:
@@ -90,7 +90,7 @@ def pool(
 
             values = reduce(own, read, rolled_loop, [jnp.zeros(extents.channels, extents.wide)])
             return [
-                cpu_loops.write(result, cpu_loops.keep_rolled(lanes[0], place), place)
+                cpu_loops.write(result, cpu.keep_rolled(lanes[0], place), place)
                 for result, lanes in zip(results, values, strict=True)
             ]
 

@@ -26,9 +26,9 @@ def _cells(problem: Problem) -> int:
     return table.images * table.cells
 
 
-def _workspace(name: str, problem: Problem) -> int:
+def _workspace(name: str, per_pixel: Callable[[Table], int], problem: Problem) -> int:
     extents, table = extents_of(problem), Table(problem, True)
-    values = (2 + len(table.sizes)) * pixel_count(problem)
+    values = (2 + len(table.sizes) + per_pixel(table)) * pixel_count(problem)
     if table.margin:
         values += math.prod(table.shape)
     if "gather" in name:
@@ -69,22 +69,27 @@ def _repays_electing(problem: Problem) -> bool:
     """
     pixels, cells, channels = pixel_count(problem), _cells(problem), _channels(problem)
     # A single tap is quickly added. A matrix often zooms in, so that most pixels lose.
-    few_taps = ("nearest", "linear") if problem.options.has_matrix else ("nearest",)
-    if channels == 1 or (problem.options.interpolation in few_taps and channels < cpu.LANES):
+    is_single = problem.options.interpolation == "nearest"
+    zooms = problem.options.has_matrix and problem.options.interpolation == "linear"
+    if channels == 1 or ((is_single or zooms) and channels < cpu.LANES):
         return False
-    smallest = 2**14 if channels >= 2 * cpu.VECTOR_RUN else 2**21
+    smallest = 2**14 if channels >= 2 * cpu.VECTOR_RUN and not is_single else 2**21
     return cells <= 4 * pixels <= 8 * cells and problem.output.size > smallest
 
 
 def _algorithm(
-    name: str, run: Callable[..., Any], *requires: Rule, suits: Callable[[Problem], bool] = always
+    name: str,
+    run: Callable[..., Any],
+    *requires: Rule,
+    suits: Callable[[Problem], bool] = always,
+    per_pixel: Callable[[Table], int] = lambda _: 0,
 ) -> Algorithm:
     return Algorithm(
         name,
         run,
         (on_cpu, _INDEXABLE, *requires),
         lambda problem: _repays_margins(problem) and suits(problem),
-        functools.partial(_workspace, name),
+        functools.partial(_workspace, name, per_pixel),
     )
 
 
@@ -102,6 +107,7 @@ _OWN_IMAGES = needs(
 )
 
 SAMPLE = [
+    # Needs no transposes.
     _algorithm(
         "cpu_planes",
         functools.partial(forward.sample, False),
@@ -130,8 +136,8 @@ IMAGE_GRADIENT = [
         "cpu_rows",
         image_gradient.by_loop,
         cpu_loops.compiles_loops,
-        # A scatter takes single taps straight from the cotangent.
-        suits=lambda p: p.options.interpolation != "nearest",
+        # A scatter takes single taps straight from the cotangent, but stalls on rows of three.
+        suits=lambda p: p.options.interpolation != "nearest" or _channels(p) == 3,
     ),
     _algorithm("cpu_scatter", image_gradient.by_scatter),
 ]
@@ -142,5 +148,9 @@ COORDINATES_GRADIENT = [
         _CHANNELS_FIRST,
         suits=_prefers_planes,
     ),
-    _algorithm("cpu_rows", functools.partial(coordinates_gradient.gradient, True)),
+    _algorithm(
+        "cpu_rows",
+        functools.partial(coordinates_gradient.gradient, True),
+        per_pixel=coordinates_gradient.partial_sums,
+    ),
 ]

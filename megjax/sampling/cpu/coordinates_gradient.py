@@ -166,6 +166,12 @@ def _lanes(table: Table) -> int | None:
     return None
 
 
+def partial_sums(table: Table) -> int:
+    """How many values `along_rows` keeps for each pixel."""
+    lanes = _lanes(table)
+    return len(table.corners) * (lanes + 1) if lanes else 0
+
+
 def _slopes(footprint: Footprint, dots: Sequence[jax.Array]) -> list[Any]:
     return [
         total(

@@ -42,16 +42,11 @@ def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Arr
     y = table.join(ys, values, spread(footprint.first) + plane)
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         y += expand(_share_of_fill(table, site))
-    if (
-        extents.dtype.itemsize == 2
-        and table.by_rows
-        and cpu.LANES < extents.channels < cpu.VECTOR_RUN
-    ):
-        # Rounding to half precision would keep so short a row from being vectorized.
+    is_short = table.by_rows and cpu.LANES < extents.channels < cpu.VECTOR_RUN
+    if is_short and extents.dtype.itemsize == 2:
+        # Rounding to half precision in the same loop would keep it from being vectorized.
         y = cpu.reshaped(y, [-1])
-    elif not lanes:
-        return to_pixel(y, extents.dtype)
-    return cpu.reshaped(to_pixel(y, extents.dtype), (-1, extents.channels))
+    return to_pixel(y, extents.dtype)
 
 
 def _zero(table: Table, lanes: int | None) -> Value:

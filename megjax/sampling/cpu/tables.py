@@ -130,9 +130,11 @@ class Table:
 
     def unflatten(self, values: jax.Array) -> jax.Array:
         result = self.problem.results[0]
+        values = values.astype(result.dtype)
         if self.by_rows:
-            return cpu.from_rows(values, result, self.sampling.layout)
-        return cpu.reshaped(values.astype(result.dtype), result.shape)
+            rows = cpu.reshaped(values, (-1, self.extents.channels))
+            return cpu.from_rows(rows, result, self.sampling.layout)
+        return cpu.reshaped(values, result.shape)
 
     def of(self, x: jax.Array) -> jax.Array:
         if not self.margin:
