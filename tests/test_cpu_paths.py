@@ -55,6 +55,16 @@ def test_reading_ahead_in_a_large_image_changes_nothing(layout, channels):
     assert_close(to_map[defined], want[2][defined])
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize(("size", "return_indices"), [(1, False), (1, True), (2, True)])
+def test_the_maximum_of_many_cells_keeps_nan(size, return_indices):
+    x = noise(4, 16, 53, 94)
+    x[::2, :, 20, 30] = np.nan
+    case("adaptive_max_pool2d", "NCHW", x, output_size=size, return_indices=return_indices).check(
+        gradients=False
+    )
+
+
 def test_reading_ahead_keeps_the_zeros_and_other_values_of_an_integer_image():
     x = rng.integers(0, 3, (2, 1, 1500, 1450), np.uint8)
     positions = np.stack(np.indices((1500, 1450), np.float32)[::-1], -1)[None]

@@ -1,7 +1,7 @@
 """The general pooling algorithms. They reshape no batch axis, so XLA can partition them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -90,10 +90,20 @@ def _reduce_window(
     )
 
 
+def keeping_nan(problem: Problem, maximum: Callable[[jax.Array], Any], x: jax.Array) -> Any:
+    """Before jax 0.12.1, XLA's CPU back end may skip NaN when it reduces a large array."""
+    is_affected = jax.__version_info__ < (0, 12, 1) and problem.target.platform == "cpu"
+    if not is_affected or jnp.issubdtype(x.dtype, jnp.integer):
+        return maximum(x)
+    return jnp.where(maximum(jnp.isnan(x).astype(x.dtype)) > 0, jnp.nan, maximum(x))
+
+
 def max_pool(problem: Problem, x: jax.Array) -> Any:
     windows, axes = windows_of(problem), spatial_axes(problem)
     if all(w.regular for w in windows):
-        return _reduce_window(x, lowest(x.dtype), lax.max, axes, windows)
+        return keeping_nan(
+            problem, lambda x: _reduce_window(x, lowest(x.dtype), lax.max, axes, windows), x
+        )
     return sweep(reduction_of(reductions.Max, problem), [x], axes, windows)
 
 

@@ -27,6 +27,7 @@ from megjax.pooling.cpu.passes import MAX_REACH, shape_of, share, widen
 from megjax.pooling.geometry import Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
 from megjax.pooling.reductions import first_real_offset
+from megjax.pooling.xla import keeping_nan
 
 
 def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
@@ -125,7 +126,7 @@ def maximum_by_reducing(problem: Problem, x: jax.Array) -> list[jax.Array]:
     """The maxima, and their offsets if they are wanted, each from one vectorized reduction."""
     windows = windows_of(problem)
     cells = _cut_out(windows, x)
-    best = materialize(cells.max(1, keepdims=True))
+    best = materialize(keeping_nan(problem, lambda cells: cells.max(1, keepdims=True), cells))
     # As floats, which XLA reduces much faster than integers.
     places = lax.broadcasted_iota(jnp.float32, cells.shape, 1)
     first = jnp.where(reaches(widen(best), True)(widen(cells)), places, jnp.inf).min(1)
