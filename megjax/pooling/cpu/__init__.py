@@ -1,6 +1,7 @@
 """Pooling on x86, as a few vectorized passes: the algorithms, and when each is used."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -106,9 +107,12 @@ def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = alw
     """Transposes that stay in cache cost less than rows that hold only a few vectors."""
 
     def has_small_planes(problem: Problem) -> bool:
-        last = windows_of(problem)[-1]
-        is_small = last.size <= 48 and last.count <= 32 and not _is_global(problem)
-        return is_small and problem.primals[0].nbytes <= TRANSPOSED_BYTES
+        *others, last = windows_of(problem)
+        is_small = (
+            len(others) < 2 and last.size <= (48 if last.regular else 24) and last.count <= 32
+        )
+        is_cached = 2**17 <= problem.primals[0].nbytes <= TRANSPOSED_BYTES
+        return is_small and is_cached and not _is_global(problem)
 
     planar = needs(
         lambda p: inner_size(p) == 1 and blocks.block_of(p) >= VECTOR_RUN,
@@ -123,10 +127,10 @@ def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = alw
     )
 
 
-def _rereads_much(problem: Problem) -> bool:
-    """Enough to repay transposes, where each read takes little arithmetic."""
+def _rereads_much(least: int, problem: Problem) -> bool:
+    """Whether enough windows overlap to repay transposes, where a read takes little arithmetic."""
     windows = windows_of(problem)
-    return overlap(windows) >= (2 if windows[-1].size <= LANES else 25)
+    return overlap(windows) >= (2 if windows[-1].size <= LANES else least)
 
 
 def _is_dense(problem: Problem) -> bool:
@@ -162,7 +166,7 @@ def _stretching_workspace(problem: Problem) -> int:
 
 
 MAX = [
-    _transposed(forward.maximum, _SHORT_OR_FACTORED, suits=_rereads_much),
+    _transposed(forward.maximum, _SHORT_OR_FACTORED, suits=partial(_rereads_much, 49)),
     _in_passes(
         forward.maximum,
         _SHORT_OR_FACTORED,
@@ -185,7 +189,7 @@ MAX_WITH_OFFSETS = [
     _cut_out(),
 ]
 AVERAGE = [
-    _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=_rereads_much),
+    _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=partial(_rereads_much, 25)),
     # One reduction, with nothing written between the axes.
     Algorithm(
         "cpu_whole",
@@ -200,7 +204,7 @@ AVERAGE = [
     _in_passes(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY),
 ]
 AVERAGE_BACKWARD = [
-    _transposed(backward.average, _SHORT_OVERLAP, suits=_rereads_much),
+    _transposed(backward.average, _SHORT_OVERLAP, suits=partial(_rereads_much, 25)),
     _whole_planes(backward.global_average),
     _in_passes(backward.average, _SHORT_OVERLAP),
 ]

@@ -49,11 +49,11 @@ def _values(problem: Problem) -> int:
 
 def _forward_prefers_planes(problem: Problem) -> bool:
     """Transposes cost less than vector loads save, while they stay in cache and are not wasted."""
-    channels, itemsize = _channels(problem), problem.output.dtype.itemsize
+    channels, extents = _channels(problem), extents_of(problem)
     is_short = channels < cpu.VECTOR_RUN and channels != cpu.LANES
-    is_light = problem.options.interpolation == "nearest" and itemsize >= 4
-    is_sparse = _cells(problem) > 4 * pixel_count(problem)
-    return is_short or is_light or is_sparse or _values(problem) * itemsize > cpu.TRANSPOSED_BYTES
+    is_light = problem.options.interpolation == "nearest" and extents.dtype.itemsize >= 4
+    is_large = _values(problem) * extents.wide.itemsize > cpu.TRANSPOSED_BYTES
+    return is_short or is_light or is_large or _cells(problem) > 4 * pixel_count(problem)
 
 
 def _prefers_planes(problem: Problem) -> bool:
@@ -68,13 +68,23 @@ def _repays_electing(problem: Problem) -> bool:
     With many more pixels than cells most lose, and with many fewer most cells are empty.
     """
     pixels, cells, channels = pixel_count(problem), _cells(problem), _channels(problem)
-    # A single tap is quickly added. A matrix often zooms in, so that most pixels lose.
-    is_single = problem.options.interpolation == "nearest"
-    zooms = problem.options.has_matrix and problem.options.interpolation == "linear"
-    if channels == 1 or ((is_single or zooms) and channels < cpu.LANES):
+    sampling = problem.options
+    if not cells <= 4 * pixels <= 8 * cells or problem.output.size <= 2**14:
         return False
-    smallest = 2**14 if channels >= 2 * cpu.VECTOR_RUN and not is_single else 2**21
-    return cells <= 4 * pixels <= 8 * cells and problem.output.size > smallest
+    if sampling.interpolation == "cubic":
+        return True
+    if sampling.interpolation == "nearest":
+        return channels >= cpu.LANES and problem.output.nbytes > cpu.TRANSPOSED_BYTES
+    # A matrix often zooms in, so that most pixels lose.
+    fewest = cpu.LANES if sampling.has_matrix else 2
+    return channels >= 2 * cpu.VECTOR_RUN or (channels >= fewest and pixels > 2**18)
+
+
+def _loop_prefers_planes(problem: Problem) -> bool:
+    """So few channels gain too little from rows to repay copying a large image twice."""
+    is_large = _values(problem) * extents_of(problem).wide.itemsize > cpu.TRANSPOSED_BYTES // 2
+    is_single = problem.options.interpolation == "nearest"
+    return is_large and _channels(problem) <= cpu.LANES // 2 and not is_single
 
 
 def _algorithm(
@@ -133,8 +143,15 @@ IMAGE_GRADIENT = [
         suits=_repays_electing,
     ),
     _algorithm(
+        "cpu_planes",
+        functools.partial(image_gradient.by_loop, False),
+        cpu_loops.compiles_loops,
+        _CHANNELS_FIRST,
+        suits=_loop_prefers_planes,
+    ),
+    _algorithm(
         "cpu_rows",
-        image_gradient.by_loop,
+        functools.partial(image_gradient.by_loop, True),
         cpu_loops.compiles_loops,
         # A scatter takes single taps straight from the cotangent, but stalls on rows of three.
         suits=lambda p: p.options.interpolation != "nearest" or _channels(p) == 3,

@@ -55,6 +55,31 @@ def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
     entries = jnp.unstack(coordinates.reshape(len(coordinates), lines, width, -1), axis=-1)
     item, line, column = positions(grid_shape(problem), trailing=0)
     image = item if items.image_of is None else items.image_of[:, None, None]
+    return _site(problem, entries, line, column, image)
+
+
+def sites_at(
+    problem: Problem, item: jax.Array, pixel: jax.Array, *where: jax.Array
+) -> tuple[Site, jax.Array]:
+    """Some pixels, each given by its item and its number in that item."""
+    items, (_, _, width) = flat.items_of(problem, *where), grid_shape(problem)
+    row = item if items.coordinates_of is None else take(items.coordinates_of, item)
+    if not problem.options.has_matrix:
+        row = row * items.coordinates.shape[1] + pixel
+    coordinates = materialize(items.coordinates).reshape(-1, items.coordinates.shape[-1])
+    entries = [take(column, row) for column in jnp.unstack(coordinates, axis=1)]
+    image = item if items.image_of is None else take(items.image_of, item)
+    line = scalars.quotient(pixel, width)
+    return _site(problem, entries, line, pixel - line * width, image)
+
+
+def _site(
+    problem: Problem,
+    entries: Sequence[jax.Array],
+    line: jax.Array,
+    column: jax.Array,
+    image: jax.Array,
+) -> tuple[Site, jax.Array]:
     extents, sampling, pixel = extents_of(problem), problem.options, [line, column]
     if len(extents.output_size) == 3:
         height = extents.output_size[1]

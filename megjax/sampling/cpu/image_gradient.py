@@ -14,46 +14,40 @@ from megjax.core import cpu, cpu_loops
 from megjax.core.cpu import materialize
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, product, quotient, total
-from megjax.sampling.cpu.footprints import Footprint, all_sites
-from megjax.sampling.cpu.tables import Table
+from megjax.sampling.cpu.footprints import Footprint, all_sites, sites_at
+from megjax.sampling.cpu.tables import Table, pixel_count
+from megjax.sampling.geometry import Site
 
 # Of the shares that a scatter's run writes out, which then stay in cache.
 _RUN_BYTES = 2**18
+
+# Losers whose footprints are worked out together.
+_RUN = 2048
 
 # The most planes that share one pass over the pixels. More would compile slowly, for no gain.
 _PLANES = 4
 
 
-def _footprints(table: Table, where: Sequence[jax.Array], lead: int | None = None) -> Footprint:
-    """Of every pixel. With a `lead`, cells count through one plane an image, after so many more."""
-    site, image = all_sites(table.problem, *where)
-    if lead is None:
-        start = image * table.planes * table.cells
-    else:
-        start = image * (lead + table.cells) + lead
-    return Footprint.of(table, site, start).only(site.live)
+def _footprints(table: Table, site: Site, image: jax.Array) -> Footprint:
+    return Footprint.of(table, site, image * table.planes * table.cells).only(site.live)
 
 
-def _stored_footprints(table: Table, where: Sequence[jax.Array]) -> Footprint:
-    return _footprints(table, where).stored_weights().map(jnp.ravel)
-
-
-def by_loop(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
-    table = Table(problem, True)
+def by_loop(by_rows: bool, problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
+    table = Table(problem, by_rows)
     zeros, source = cpu.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
-    footprint = _stored_footprints(table, where)
-    return table.to_gradient(_add_in_loop(zeros, source, footprint, len(source)))
+    footprint = _footprints(table, *all_sites(problem, *where)).stored_weights().map(jnp.ravel)
+    return table.to_gradient(_add_in_loop(zeros, source, footprint, pixel_count(problem)))
 
 
 def by_scatter(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
     """Needs no compiled loop, but has its shares written out first, unless the tap is single."""
     table = Table(problem, True)
     sums, source = cpu.zeros(table.shape, table.extents.wide), table.flatten(cotangent)
+    footprint = _footprints(table, *all_sites(problem, *where))
     if table.sampling.interpolation == "nearest":
-        cells = _footprints(table, where).claims
-        return table.to_gradient(cpu.scatter(sums, cells, source.astype(sums.dtype)))
+        return table.to_gradient(cpu.scatter(sums, footprint.claims, source.astype(sums.dtype)))
 
-    footprint, count = _stored_footprints(table, where), len(source)
+    footprint, count = footprint.stored_weights().map(jnp.ravel), len(source)
     runs = math.ceil(source.size * len(table.corners) * sums.dtype.itemsize / _RUN_BYTES)
     length = math.ceil(count / runs)
 
@@ -79,20 +73,22 @@ def by_gather(
     """Each cell elects one of the pixels whose taps start there, and is then gathered from those.
 
     That runs on every core. The pixels that lost are added one by one; a smooth warp has few.
+    Footprints are worked out again for both, since storing all of them would cause page faults.
     """
     table = Table(problem, by_rows)
-    source, footprint = table.flatten(cotangent), _stored_footprints(table, where)
+    source, (site, image) = table.flatten(cotangent), all_sites(problem, *where)
 
     # Empty lines ahead of each image let every cell look back by the farthest tap.
     width = table.sizes[-1]
     lead = -(-max(table.corners) // width) * width
-    claims = _footprints(table, where, lead).claims
+    claims = Footprint.of(table, site, image * (lead + table.cells) + lead).only(site.live).claims
     winners, losers, count = cpu_loops.elect(claims, table.images * (lead + table.cells))
 
     winners = winners.reshape(table.images, -1, width)
-    elected = footprint.map_axes(lambda array: cpu.take(array, winners)).only(winners >= 0)
-    sums = _gather(table, source, winners, elected.map_axes(materialize), lead)
-    return table.to_gradient(_add_in_loop(sums, source, footprint, count, losers))
+    site, _ = sites_at(problem, image, winners - image * table.extents.output_pixels, *where)
+    elected = Footprint.of(table, site, image).only(winners >= 0).stored_weights()
+    sums = _gather(table, source, winners, elected, lead)
+    return table.to_gradient(_add_losers(table, sums, source, where, losers, count))
 
 
 def _gather(
@@ -127,21 +123,44 @@ def _skip(table: Table) -> int:
     return (table.planes - 1) * table.extents.output_pixels
 
 
+def _add_losers(
+    table: Table,
+    sums: jax.Array,
+    source: jax.Array,
+    where: Sequence[jax.Array],
+    losers: jax.Array,
+    count: jax.Array,
+) -> Any:
+    """Adds the first `count` of those pixels, a run at a time."""
+    per_item, length = table.extents.output_pixels, min(_RUN, len(losers))
+
+    def add_run(run: jax.Array, sums: jax.Array) -> Any:
+        pixels = materialize(cpu.take(losers, run * length + jnp.arange(length, dtype=jnp.int32)))
+        item = quotient(pixels, per_item)
+        sites = sites_at(table.problem, item, pixels - item * per_item, *where)
+        footprint = _footprints(table, *sites).stored_weights()
+        return _add_in_loop(
+            sums, source, footprint, jnp.minimum(count - run * length, length), pixels
+        )
+
+    return lax.fori_loop(0, quotient(count + (length - 1), length), add_run, sums)
+
+
 def _add_in_loop(
     sums: jax.Array,
     source: jax.Array,
     footprint: Footprint,
     count: Value,
-    listed: jax.Array | None = None,
+    pixels: jax.Array | None = None,
 ) -> Any:
-    """Adds the first `count` pixels, or the first `count` that are `listed`, in place."""
+    """Adds the first `count` footprints in place. Without `pixels`, they are all, in order."""
     table = footprint.table
     is_cubic, per_item = table.sampling.interpolation == "cubic", table.extents.output_pixels
     block = cpu.largest_divisor(table.planes, 1 if is_cubic else _PLANES)
 
     def add_pixel(first_plane: jax.Array, number: jax.Array, sums: jax.Array) -> jax.Array:
-        pixel = number if listed is None else cpu_loops.read(listed, number)
-        own = footprint.map(lambda array: cpu_loops.read(array, pixel))
+        pixel = number if pixels is None else cpu_loops.read(pixels, number)
+        own = footprint.map(lambda array: cpu_loops.read(array, number))
         row = pixel + quotient(pixel, per_item) * _skip(table)
         for plane in (first_plane + k for k in range(block)):
             value = cpu_loops.read(source, row + plane * per_item)
