@@ -191,7 +191,7 @@ _MODELS: list[tuple[Workload, tuple[str, ...]]] = [
             Workload("global", "adaptive_avg_pool2d", (32, 512, 7, 7), {"output_size": 1}),
             Workload("PSPNet", "adaptive_avg_pool2d", (2, 256, 65, 65), {"output_size": 6}),
             Workload("SPP", "adaptive_max_pool2d", (8, 256, 26, 26), {"output_size": 4}),
-            Workload("SPP", "adaptive_max_pool2d", (4, 32, 131, 131), {"output_size": 3}),
+            Workload("SPP", "adaptive_max_pool2d", (2, 32, 200, 200), {"output_size": 3}),
             Workload("text", "adaptive_max_pool1d", (32, 256, 200), {"output_size": 1}),
             Workload("audio", "adaptive_avg_pool1d", (8, 128, 1000), {"output_size": 64}),
             Workload(

@@ -528,8 +528,8 @@ def _special_shapes():
     yield case("max_pool3d", "NCDHW", nasty(1, 3, 5, 5, 7), kernel_size=3, stride=2, padding=1)
     yield case("max_pool2d", "NCHW", nasty(5, 16, 3, 5), kernel_size=(2, 3), stride=1, padding=1)
     yield case("avg_pool2d", "NCHW", noise(2, 12, 4, 3), kernel_size=(3, 2), stride=1, padding=1)
-    yield case("adaptive_max_pool2d", "NHWC", nasty(2, 3, 5, 125), output_size=(2, 3))
-    yield case("max_pool1d", "NWC", nasty(2, 8, 90), kernel_size=43, return_indices=True)
+    yield case("adaptive_max_pool2d", "NHWC", nasty(2, 3, 5, 200), output_size=(2, 3))
+    yield case("max_pool1d", "NWC", nasty(2, 8, 140), kernel_size=67, return_indices=True)
     yield case("max_pool2d", "NHWC", nasty(1, 16, 9, 8), kernel_size=4, return_indices=True)
 
 

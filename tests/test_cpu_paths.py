@@ -58,7 +58,7 @@ def test_reading_ahead_in_a_large_image_changes_nothing(layout, channels):
 @pytest.mark.quick
 @pytest.mark.parametrize(("size", "return_indices"), [(1, False), (1, True), (2, True)])
 def test_the_maximum_of_many_cells_keeps_nan(size, return_indices):
-    x = noise(4, 16, 53, 94)
+    x = noise(4, 16, 53, 146)
     x[::2, :, 20, 30] = np.nan
     case("adaptive_max_pool2d", "NCHW", x, output_size=size, return_indices=return_indices).check(
         gradients=False

@@ -40,7 +40,7 @@ _SHORT_WINDOWS = needs(
 )
 _SHORT_OR_FACTORED = needs(
     lambda p: forward.short_windows(windows_of(p)) is not None,
-    f"needs windows of at most {MAX_REACH} a side, or a global one with small factors",
+    f"needs windows of at most {MAX_REACH} a side, and small factors in a long global one",
 )
 _GLOBAL = needs(
     lambda p: _is_global(p) and area(windows_of(p)) <= 2**24,

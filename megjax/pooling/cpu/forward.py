@@ -29,6 +29,9 @@ from megjax.pooling.options import area, offset_dtype, windows_of
 from megjax.pooling.reductions import first_real_offset
 from megjax.pooling.xla import keeping_nan
 
+# The longest of the axes that a global window is cut into.
+_FACTOR = 20
+
 
 def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
     values = [step.read(x, None if one.clamps else lowest(x.dtype).item()) for step in one.steps]
@@ -46,12 +49,11 @@ def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
 
 def short_windows(windows: tuple[Windows, ...]) -> tuple[Windows, ...] | None:
     """Windows that passes can do. One over the whole input may be cut into other axes."""
-    if all(w.taps <= MAX_REACH for w in windows):
-        return windows
-    if not is_global(windows):
-        return None
+    longest = max(w.taps for w in windows)
+    if not is_global(windows) or longest <= 2 * _FACTOR:
+        return windows if longest <= MAX_REACH else None
     cells, sizes = area(windows), []
-    while (size := largest_divisor(cells, MAX_REACH // 2)) > 1:
+    while (size := largest_divisor(cells, _FACTOR)) > 1:
         cells //= size
         sizes.append(size)
     return tuple(Windows(n, 1, n, n) for n in sizes) if cells == 1 else None

@@ -24,10 +24,11 @@ from megjax.pooling.geometry import Covers, Source, Sweep, Windows
 from megjax.pooling.options import overlap
 
 # A pass is unrolled, so a longer one compiles slowly and runs out of registers.
-MAX_REACH = 40
+MAX_REACH = 64
 
-# Above this many reads per result, one pass per axis is cheaper than one for all.
-_FUSED_STEPS = 9
+# Above this many reads per result, one pass per axis is cheaper than one for all. Windows that
+# hardly overlap save no reads that way, and have the higher limit.
+_FUSED_STEPS, _SPARSE_STEPS = 9, 40
 
 # Short rows are joined into runs of about this length, so that few lanes are left over.
 _FLAT_RUN = 256
@@ -103,8 +104,7 @@ def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
     strides = [sweep.stride for sweep in sweeps if isinstance(sweep, Windows) and _is_plain(sweep)]
     if len(strides) < len(sweeps):
         return wide and steps <= _FUSED_STEPS
-    # Windows that hardly overlap save no reads by going axis by axis.
-    is_sparse = steps <= min(3 * math.prod(strides), MAX_REACH) and (wide or strides[-1] <= 4)
+    is_sparse = steps <= min(3 * math.prod(strides), _SPARSE_STEPS) and (wide or strides[-1] <= 4)
     return is_sparse or steps <= _FUSED_STEPS
 
 
