@@ -101,9 +101,9 @@ def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
     if inner == 1 and len(sweeps) > 1 and _joins_rows(sweeps[-1]):
         return False
     steps, wide = math.prod(sweep.reach for sweep in sweeps), is_wide(sweeps, inner)
-    strides = [sweep.stride for sweep in sweeps if isinstance(sweep, Windows) and _is_plain(sweep)]
-    if len(strides) < len(sweeps):
+    if not all(map(_is_plain, sweeps)):
         return wide and steps <= _FUSED_STEPS
+    strides = [sweep.stride for sweep in sweeps if isinstance(sweep, Windows)]
     is_sparse = steps <= min(3 * math.prod(strides), _SPARSE_STEPS) and (wide or strides[-1] <= 4)
     return is_sparse or steps <= _FUSED_STEPS
 

@@ -257,21 +257,13 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
         return _as_cell(whole), Axis(beyond, direction)
 
     if interpolation == "nearest":
-        position = scalars.round_half_even(position)
-    if not is_periodic(border) and interpolation == "nearest":
-        whole = scalars.clamp_float(position, 0, size - 1)
-        inside = border != "constant" or whole == position
-        return _as_cell(whole), Axis(as_float(select(inside, 0, SILENT)), None)
+        cell, inside = _nearest_cell(position, size, border)
+        return cell, Axis(as_float(select(inside, 0, SILENT)), None)
 
     if not is_periodic(border):
         index, fraction = split_position(position, interpolation, border)
         cell = scalars.clip(index, 1 - margin, size + margin - 3)
         beyond, direction = fraction, as_float(cell == index)
-    elif interpolation == "nearest":
-        ((cell, _),) = border_cells(
-            split_position(position, interpolation, border)[0], 1, size, border
-        )
-        return cell, Axis(as_float(0), None)
     else:
         position = jnp.where(abs(position) < FAR, position, 0)
         fraction = position - jnp.floor(position)
@@ -290,6 +282,16 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
         beyond = jnp.where(is_flat, as_float(cell > last_pair), beyond)
         cell, direction = scalars.clip(cell, 0, last_pair), jnp.where(is_flat, 0, direction)
     return cell, Axis(beyond, direction)
+
+
+def _nearest_cell(position: jax.Array, size: int, border: str) -> tuple[jax.Array, Value]:
+    """The cell, and whether the position is inside the image."""
+    if is_periodic(border):
+        index, _ = split_position(position, "nearest", border)
+        return border_cells(index, 1, size, border)[0]
+    rounded = scalars.round_half_even(position)
+    whole = scalars.clamp_float(rounded, 0, size - 1)
+    return _as_cell(whole), border != "constant" or whole == rounded
 
 
 def _as_cell(whole: jax.Array) -> jax.Array:
