@@ -186,7 +186,7 @@ def test_profiling_skips_an_algorithm_that_fails(monkeypatch, caplog):
         raise RuntimeError("out of order")
 
     algorithms = [
-        dataclasses.replace(a, run=broken) if a.name == "cpu_passes" else a
+        dataclasses.replace(a, run=broken) if a.name.startswith("cpu") else a
         for a in max_pool_p.algorithms
     ]
     monkeypatch.setattr(max_pool_p, "algorithms", algorithms)
