@@ -114,6 +114,30 @@ def scatter(
     return combine(table, rows, values.reshape(-1, 1, *table.shape[1:]), numbers, mode="drop")
 
 
+def scatter_in_runs(
+    table: jax.Array, count: int, runs: int, updates: Callable[..., tuple[jax.Array, jax.Array]]
+) -> jax.Array:
+    """`scatter`, with the updates of `count` items written out in `runs` that each stay in cache.
+
+    Args:
+      updates: gives a run's rows and values, from a function that cuts the run out of an array's
+        first axis, and from which of its items are new. The last run may overlap the one before.
+    """
+    length = math.ceil(count / runs)
+
+    def add_run(number: jax.Array, table: jax.Array) -> jax.Array:
+        start = jnp.minimum(number * length, count - length)
+        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
+        return scatter(
+            table, *updates(lambda array: lax.dynamic_slice_in_dim(array, start, length), is_new)
+        )
+
+    added: jax.Array = lax.fori_loop(
+        jnp.int32(0), jnp.int32(math.ceil(count / length)), add_run, table
+    )
+    return added
+
+
 def largest_divisor(number: int, limit: int) -> int:
     return max(n for n in range(1, max(min(limit, number), 1) + 1) if number % n == 0)
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from megjax.core import cpu
 from megjax.core.problem import Problem
@@ -64,23 +63,18 @@ def scatter_to_cells(
     extents, last = extents_of(problem), problem.options.layout.channels_last
     bins = all_bins(problem, rois, [jnp.zeros((1, 1), jnp.int32)] * 2)
     per_box = [bins.image, *(flat.fold_per_box(problem, array) for array in (cotangent, choice))]
-    boxes = len(bins.image)
-    length = math.ceil(boxes / math.ceil(problem.output.size / _RUN))
 
-    def add_run(number: jax.Array, sums: jax.Array) -> jax.Array:
-        # The last run may overlap the one before.
-        start = jnp.minimum(number * length, boxes - length)
-        image, values, cell = (lax.dynamic_slice_in_dim(a, start, length) for a in per_box)
-        box, *others = positions(cell.shape, trailing=0)
+    def updates(cut: Callable[..., jax.Array], is_new: jax.Array) -> tuple[jax.Array, jax.Array]:
+        image, values, cell = map(cut, per_box)
+        channel = positions(cell.shape, trailing=0)[2 if last else 1]
         if last:
-            index = (image * bins.pixels + cell) * extents.channels + others[1]
+            index = (image * bins.pixels + cell) * extents.channels + channel
         else:
-            index = (image * extents.channels + others[0]) * bins.pixels + cell
-        counts = (cell >= 0) & (start + box >= number * length)
-        return cpu.scatter(sums, jnp.where(counts, index, -1), values.astype(extents.wide))
+            index = (image * extents.channels + channel) * bins.pixels + cell
+        counts = (cell >= 0) & is_new[:, None, None]
+        return jnp.where(counts, index, -1), values.astype(extents.wide)
 
     zeros = jnp.zeros(problem.results[0].size, extents.wide)
-    sums: jax.Array = lax.fori_loop(
-        jnp.int32(0), jnp.int32(math.ceil(boxes / length)), add_run, zeros
-    )
+    runs = math.ceil(problem.output.size / _RUN)
+    sums = cpu.scatter_in_runs(zeros, len(bins.image), runs, updates)
     return sums.reshape(problem.results[0].shape)

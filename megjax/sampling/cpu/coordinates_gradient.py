@@ -54,7 +54,7 @@ class _Pixels:
     ) -> None:
         site, image = all_sites(table.problem, *where)
         self.table, self.site, self.shape = table, site, grid_shape(table.problem)
-        self.footprint = Footprint.of(table, site, image * table.planes * table.cells)
+        self.footprint = Footprint.in_images(table, site, image)
         # Otherwise XLA would share these gathers with the forward's, and write them to memory.
         self.values, self.scales = materialize(table.of(x)), table.flatten(cotangent)
         self.fill = 0 if table.margin else site.border_fill

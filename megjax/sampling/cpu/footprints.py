@@ -135,6 +135,11 @@ class Footprint:
         footprint = cls(table, site.border, first, axes, site.border != "constant")
         return footprint.map(lambda array: jnp.broadcast_to(array, first.shape))
 
+    @classmethod
+    def in_images(cls, table: Table, site: Site, image: jax.Array) -> Self:
+        """With cells counted through the whole table."""
+        return cls.of(table, site, image * table.planes * table.cells)
+
     def map(self, function: Callable[[jax.Array], jax.Array]) -> Self:
         first, axes = jax.tree.map(function, (self.first, self.axes))
         return replace(self, first=first, axes=axes)

@@ -15,7 +15,7 @@ from megjax.sampling.geometry import Site
 
 def sample(by_rows: bool, problem: Problem, x: jax.Array, *where: jax.Array) -> jax.Array:
     table, (site, image) = Table(problem, by_rows), all_sites(problem, *where)
-    footprint = Footprint.of(table, site, image * table.planes * table.cells)
+    footprint = Footprint.in_images(table, site, image)
     run = _copy_nearest if table.sampling.interpolation == "nearest" else _interpolate
     return table.unflatten(run(footprint, site, table.of(x)))
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -29,7 +29,7 @@ _PLANES = 4
 
 
 def _footprints(table: Table, site: Site, image: jax.Array) -> Footprint:
-    return Footprint.of(table, site, image * table.planes * table.cells).only(site.live)
+    return Footprint.in_images(table, site, image).only(site.live)
 
 
 def by_loop(by_rows: bool, problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax.Array:
@@ -47,24 +47,17 @@ def by_scatter(problem: Problem, cotangent: jax.Array, *where: jax.Array) -> jax
     if table.sampling.interpolation == "nearest":
         return table.to_gradient(cpu.scatter(sums, footprint.claims, source.astype(sums.dtype)))
 
-    footprint, count = footprint.stored_weights().map(jnp.ravel), len(source)
-    runs = math.ceil(source.size * len(table.corners) * sums.dtype.itemsize / _RUN_BYTES)
-    length = math.ceil(count / runs)
+    footprint = footprint.stored_weights().map(jnp.ravel)
 
-    def add_run(number: jax.Array, sums: jax.Array) -> jax.Array:
-        # The last run may overlap the one before.
-        start = jnp.minimum(number * length, count - length)
-        cut = functools.partial(lax.dynamic_slice_in_dim, start_index=start, slice_size=length)
+    def updates(cut: Callable[..., jax.Array], is_new: jax.Array) -> tuple[jax.Array, jax.Array]:
         own = footprint.map(cut)
         offsets, weights, _ = zip(*own.stencil.corners(), strict=True)
         values = materialize(cut(source)).astype(sums.dtype)
         (shares,) = own.stencil.weigh(materialize(jnp.stack(weights))[..., None], [values])
-        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
-        cells = jnp.where(is_new, own.first + jnp.int32(offsets)[:, None], -1)
-        return cpu.scatter(sums, cells, materialize(shares))
+        return jnp.where(is_new, own.first + jnp.int32(offsets)[:, None], -1), materialize(shares)
 
-    stop = jnp.int32(math.ceil(count / length))
-    return table.to_gradient(lax.fori_loop(jnp.int32(0), stop, add_run, sums))
+    runs = math.ceil(source.size * len(table.corners) * sums.dtype.itemsize / _RUN_BYTES)
+    return table.to_gradient(cpu.scatter_in_runs(sums, len(source), runs, updates))
 
 
 def by_gather(
