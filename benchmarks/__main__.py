@@ -1,7 +1,7 @@
 """Checks and times megjax beside every peer that is installed, on JAX's default device."""
 
 import argparse
-import importlib
+import functools
 import importlib.util
 import os
 import platform
@@ -14,9 +14,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 from tqdm import tqdm
 
-from benchmarks import models, report, workloads
-from benchmarks.measure import Peer, measure
-from benchmarks.peers.megengine_client import MegEngine
+from benchmarks import models, report, turns, workloads
+from benchmarks.measure import measure
 
 # Each peer's module, and the package that it needs.
 _PEERS = {
@@ -37,6 +36,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=list(_PEERS), help="default: all installed")
     parser.add_argument("--megengine", metavar="PYTHON", help="an interpreter that has MegEngine")
     parser.add_argument("--profile", action="store_true", help="also time what profiling picks")
+    parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write")
     arguments = parser.parse_args()
 
@@ -44,10 +44,7 @@ def main() -> None:
     installed = [
         n for n in (_GPU_PEERS if on_gpu else _PEERS) if importlib.util.find_spec(_PEERS[n])
     ]
-    names = installed if arguments.peers is None else arguments.peers
-    peers: list[Peer] = [importlib.import_module(f"benchmarks.peers.{n}").runners for n in names]
-    if arguments.megengine:
-        peers.append(MegEngine(arguments.megengine).runners)
+    peers = installed if arguments.peers is None else arguments.peers
     policies = {"megjax xla": {"algorithm": "xla"}} if on_gpu else {}
     if arguments.profile:
         policies["megjax profiled"] = {"strategy": "profile"}
@@ -57,8 +54,10 @@ def main() -> None:
         *workloads.from_models(scale),
         *workloads.at_random(arguments.seed, arguments.random, scale),
     ]
-    runs = [
-        (workload, backward)
+    tasks = [
+        functools.partial(
+            measure, workload, backward, peers, arguments.megengine, policies, arguments.rounds
+        )
         for family in workloads.FAMILIES
         for backward in (False, True)
         for workload in every
@@ -66,19 +65,21 @@ def main() -> None:
         and not (backward and workload.dtype == "uint8")
         and wanted(f"{family} {workload} {'f+b' if backward else 'forward'}")
     ]
-    steps = [step for step in models.steps(scale) if wanted(f"models {step[0]}")]
-    if not runs and not steps:
+    tasks += [
+        functools.partial(models.measure_step, step, arguments.rounds)
+        for step in models.steps(scale)
+        if wanted(f"models {step.name}")
+    ]
+    if not tasks:
         parser.error(f"no workload matches {arguments.only!r}")
 
     measurements = []
     print(report.HEADER)
-    for run in tqdm([*runs, *steps], disable=None):
-        if isinstance(run[0], workloads.Workload):
-            measurements.append(measure(*run, peers, policies, arguments.rounds))
-        else:
-            measurements.append(models.measure_step(run, arguments.rounds))
-        tqdm.write(report.row(measurements[-1]))
-        jax.clear_caches()
+    for measurement in tqdm(
+        turns.results_of(tasks, arguments.jobs), total=len(tasks), disable=None
+    ):
+        measurements.append(measurement)
+        tqdm.write(report.row(measurement))
 
     setup = {
         "device": jax.devices()[0].device_kind,

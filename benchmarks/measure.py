@@ -1,6 +1,7 @@
 """Checks and times one workload."""
 
-import time
+import functools
+import importlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,8 @@ import jax
 import numpy as np
 
 import megjax
+from benchmarks import turns
+from benchmarks.peers.megengine_client import MegEngine
 from benchmarks.timing import Runner, floor_runner, interleaved, jax_runner, with_gradients
 from benchmarks.workloads import Workload
 
@@ -34,24 +37,32 @@ class Measurement:
     skipped: dict[str, str] = field(default_factory=dict)
 
 
+@functools.cache
+def _peers(names: tuple[str, ...], megengine_python: str | None) -> list[Peer]:
+    peers = [importlib.import_module(f"benchmarks.peers.{name}").runners for name in names]
+    return [*peers, MegEngine(megengine_python).runners] if megengine_python else peers
+
+
 def measure(
     workload: Workload,
     backward: bool,
-    peers: Sequence[Peer],
+    peer_names: Sequence[str],
+    megengine_python: str | None,
     policies: dict[str, dict[str, Any]],
     rounds: int,
 ) -> Measurement:
-    arrays = workload.arrays()
+    jax.clear_caches()
+    peers, arrays = _peers(tuple(peer_names), megengine_python), workload.arrays()
     y = jax.eval_shape(workload.call, *arrays)
     cotangent = (
         np.random.default_rng(1).random(y.shape, np.float32).astype(y.dtype) if backward else None
     )
     function = with_gradients(workload.call, workload.differentiated) if backward else workload.call
-    inputs = [*arrays, cotangent] if backward else arrays
+    inputs = jax.device_put([*arrays, cotangent] if backward else arrays)
 
-    start = time.perf_counter()
+    start = turns.working_seconds()
     compiled = jax.jit(function).lower(*inputs).compile()
-    compile_seconds = time.perf_counter() - start
+    compile_seconds = turns.working_seconds() - start
     runners = {"megjax": jax_runner(compiled, inputs)}
     if not backward:
         runners["megjax eager"] = jax_runner(function, inputs)

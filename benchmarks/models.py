@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,15 @@ from benchmarks.peers.stock_jax import function_for
 from benchmarks.timing import interleaved, jax_runner
 from benchmarks.workloads import Workload
 
-Step = tuple[str, Callable[..., Any], Callable[..., Any], list[Any]]
+
+class Step(NamedTuple):
+    """Each loss takes the parameters, then the workload's arrays."""
+
+    name: str
+    workload: Workload
+    parameters: list[np.ndarray]
+    loss: Callable[..., Any]
+    stock_loss: Callable[..., Any]
 
 
 def _convolve(x: jax.Array, weights: jax.Array, layout: str, stride: int = 1) -> jax.Array:
@@ -61,7 +69,6 @@ def _stock_roi_align(layout: str, x: jax.Array, rois: jax.Array) -> jax.Array:
 
 
 def steps(scale: int) -> Iterator[Step]:
-    """Each step's name, megjax's version, stock JAX's version, and their arguments."""
     rng = np.random.default_rng(0)
 
     def weights(*shapes: tuple[int, ...], dtype: Any = np.float32) -> list[np.ndarray]:
@@ -92,19 +99,16 @@ def steps(scale: int) -> Iterator[Step]:
                 weights((1, 1, 128, 128), (49 * 128, 128)),
             ),
         ):
-            ours, theirs = (
-                jax.value_and_grad(functools.partial(loss, layout, f))
-                for f in (workload.call, stock)
-            )
-            yield f"{name} {layout}", ours, theirs, [parameters, *workload.arrays()]
+            losses = (functools.partial(loss, layout, f) for f in (workload.call, stock))
+            yield Step(f"{name} {layout}", workload, parameters, *losses)
 
 
 def measure_step(step: Step, rounds: int) -> Measurement:
-    name, ours, theirs, arrays = step
+    arrays = [step.parameters, *step.workload.arrays()]
     runners = {
-        "megjax": jax_runner(jax.jit(ours), arrays),
-        "stock JAX": jax_runner(jax.jit(theirs), arrays),
+        "megjax": jax_runner(jax.jit(jax.value_and_grad(step.loss)), arrays),
+        "stock JAX": jax_runner(jax.jit(jax.value_and_grad(step.stock_loss)), arrays),
     }
     problem = disagreement(runners["stock JAX"], runners["megjax"].arrays(runners["megjax"].call()))
     skipped = {"stock JAX": problem} if problem else {}
-    return Measurement(name, "models", True, interleaved(runners, rounds), skipped=skipped)
+    return Measurement(step.name, "models", True, interleaved(runners, rounds), skipped=skipped)

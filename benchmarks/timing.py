@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks import turns
+
 
 @dataclass
 class Runner:
@@ -60,21 +62,21 @@ def with_gradients(function: Callable[..., Any], count: int) -> Callable[..., An
     return step
 
 
-def interleaved(
-    runners: dict[str, Runner], rounds: int, burst_seconds: float = 0.02
-) -> dict[str, float]:
+def interleaved(runners: dict[str, Runner], rounds: int) -> dict[str, float]:
     """Each runner's best median over several bursts. One that is far behind gets a single burst."""
-    queued = jax.default_backend() == "gpu"
+    on_gpu = jax.default_backend() == "gpu"
+    # The pause lets the last library's threads stop spinning.
+    burst_seconds, pause = (0.004, 0) if on_gpu else (0.02, 0.01)
     for runner in runners.values():
         runner.wait(runner.call())
-    best = {name: runner.seconds(1, queued) for name, runner in runners.items()}
-    for _ in range(rounds):
-        for name, runner in runners.items():
-            if best[name] < max(0.1, 8 * min(best.values())):
-                # Lets the last library's threads stop spinning.
-                time.sleep(0.01)
-                calls = min(max(int(burst_seconds / best[name]), 3), 200)
-                best[name] = min(best[name], runner.seconds(calls, queued))
+    with turns.alone():
+        best = {name: runner.seconds(1, on_gpu) for name, runner in runners.items()}
+        for _ in range(rounds):
+            for name, runner in runners.items():
+                if best[name] < max(5 * burst_seconds, 8 * min(best.values())):
+                    time.sleep(pause)
+                    calls = min(max(int(burst_seconds / best[name]), 3), 200)
+                    best[name] = min(best[name], runner.seconds(calls, on_gpu))
     return best
 
 

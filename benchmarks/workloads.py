@@ -104,8 +104,13 @@ class Workload:
         batch, channels, *sizes = self.shape
 
         def image(shape: tuple[int, ...]) -> np.ndarray:
-            values = rng.random(shape, np.float32) * (255 if self.dtype == "uint8" else 1)
-            return self.arrange(values.astype(jnp.dtype(self.dtype)))
+            arranged = jax.eval_shape(
+                lambda: megjax.convert_layout(jnp.zeros(shape), self.plain_layout, self.layout)
+            )
+            values = rng.random(arranged.shape, np.float32)
+            return (255 * values if self.dtype == "uint8" else values).astype(
+                self.dtype, copy=False
+            )
 
         if self.function == "affine_grid":
             return [_matrices(rng, batch, [2] * self.rank)[:, :-1]]
@@ -240,9 +245,11 @@ def _layouts(workload: Workload) -> Iterator[Workload]:
 
 
 def from_models(scale: int = 1) -> Iterator[Workload]:
-    """`scale` multiplies the batch and the boxes, to fill a GPU."""
+    """`scale` multiplies the batch and the boxes, to fill a GPU, and so replaces the 10x rows."""
     for workload, dtypes in _MODELS:
-        times = 1 if workload.name == "tiny" else min(scale, 4) if "10x" in workload.name else scale
+        if scale >= 10 and "10x" in workload.name:
+            continue
+        times = 1 if workload.name == "tiny" else scale
         shape = (workload.shape[0] * times, *workload.shape[1:])
         for dtype in dtypes:
             yield from _layouts(

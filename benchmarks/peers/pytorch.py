@@ -21,6 +21,8 @@ _MODES = {"nearest": "nearest", "linear": "bilinear", "cubic": "bicubic"}
 def runners(workload: Workload, arrays: list[Any], cotangent: Any) -> Iterator[tuple[str, Runner]]:
     make = functools.partial(_runner, workload, arrays, cotangent)
     function = _function(workload)
+    if DEVICE == "cuda":
+        torch.cuda.empty_cache()
     if workload.layout != "NCHW88":
         yield "PyTorch", make(function)
     if DEVICE == "cuda":
