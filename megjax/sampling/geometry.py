@@ -240,8 +240,11 @@ class Site:
         if self.sampling.rule == "perspective":
             denominator = mapped.pop()
             self.has_denominator = denominator != 0
-            denominator = jnp.where(self.has_denominator, denominator, 1)
-            mapped = [self.settle(scalars.divide(numerator, denominator)) for numerator in mapped]
+            if self.smooth:
+                # A dead pixel's position is not used, but its derivative must be finite.
+                denominator = jnp.where(self.has_denominator, denominator, 1)
+            # XLA never repeats a division. Unpinned, each step around one gets a pass of its own.
+            mapped = [pin(scalars.divide(numerator, denominator)) for numerator in mapped]
             self.rates = [1 / denominator] * len(mapped)
         return mapped[::-1]
 

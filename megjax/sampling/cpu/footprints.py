@@ -154,8 +154,7 @@ class Footprint:
 
     def stored(self, uses: int) -> Self:
         """Clamping a position again is cheaper than storing it, for a few `uses`."""
-        few = 1 if is_periodic(self.border) else 3
-        if uses <= few and self.table.sampling.rule != "perspective":
+        if uses <= (1 if is_periodic(self.border) else 3):
             return replace(self, first=materialize(self.first))
         return self.map(materialize)
 
