@@ -47,8 +47,15 @@ def _values(problem: Problem) -> int:
     return max(_cells(problem), pixel_count(problem)) * _channels(problem)
 
 
+def _shares_cubic_weights(problem: Problem) -> bool:
+    """Planes would work out the same weights again for each channel."""
+    return problem.options.interpolation == "cubic" and _channels(problem) > 2
+
+
 def _forward_prefers_planes(problem: Problem) -> bool:
     """Transposes cost less than vector loads save, while they stay in cache and are not wasted."""
+    if _shares_cubic_weights(problem):
+        return False
     channels, extents = _channels(problem), extents_of(problem)
     is_short = channels < cpu.VECTOR_RUN and channels != cpu.LANES
     is_light = problem.options.interpolation == "nearest" and extents.dtype.itemsize >= 4
@@ -58,6 +65,8 @@ def _forward_prefers_planes(problem: Problem) -> bool:
 
 def _prefers_planes(problem: Problem) -> bool:
     """The backward repays transposing more, unless its three copies cause page faults."""
+    if _shares_cubic_weights(problem):
+        return False
     is_large = 3 * _values(problem) * problem.output.dtype.itemsize > cpu.FRESH_PAGES_BYTES
     return _channels(problem) < cpu.VECTOR_RUN or is_large
 
