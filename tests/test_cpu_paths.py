@@ -65,6 +65,41 @@ def test_the_maximum_of_many_cells_keeps_nan(size, return_indices):
     )
 
 
+LONG_WINDOWS = [
+    ("adaptive_{}_pool1d", (2, 3, 1013), {"output_size": 7}),
+    ("adaptive_{}_pool1d", (1, 5, 9001), {"output_size": 1}),
+    ("adaptive_{}_pool2d", (1, 17, 83, 140), {"output_size": (3, 4)}),
+    ("adaptive_{}_pool2d", (2, 2, 9, 131), {"output_size": (7, 5)}),
+    ("adaptive_{}_pool3d", (1, 4, 53, 3, 59), {"output_size": 2}),
+    ("{}_pool1d", (2, 6, 700), {"kernel_size": 130, "stride": 90, "padding": 60}),
+    ("{}_pool2d", (1, 3, 75, 7), {"kernel_size": (33, 3), "stride": (20, 1), "padding": (0, 1)}),
+    ("{}_pool2d", (1, 2, 70, 101), {"kernel_size": (31, 45), "ceil_mode": True}),
+]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("kind", ["max", "avg"])
+@pytest.mark.parametrize(("function", "shape", "options"), LONG_WINDOWS)
+def test_long_windows_are_pooled_in_chunks(function, shape, options, kind, channels_last):
+    # Maxima tie, so each window has to find its first one across chunks.
+    x, axes = np.round(noise(*shape)), "DHW"[2 - len(shape) :]
+    x[:, 0] = -np.inf
+    x[0, 1].flat[::401] = np.nan
+    layout = f"N{axes}C" if channels_last else f"NC{axes}"
+    indices = {"return_indices": True} if kind == "max" else {}
+    with running_on("cpu", "cpu_passes"):
+        case(function.format(kind), layout, x, **options, **indices).check(gradients=False)
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(np.uint8, marks=pytest.mark.quick), jnp.bfloat16])
+@pytest.mark.parametrize("dilation", [1, 3])
+def test_long_windows_keep_narrow_values_exact(dtype, dilation):
+    x = rng.integers(0, 200, (2, 3, 500)).astype(dtype)
+    window = {"kernel_size": 67, "stride": 71, "dilation": dilation, "return_indices": True}
+    with running_on("cpu", "cpu_passes"):
+        case("max_pool1d", "NCW", x, **window).check(gradients=False)
+
+
 def test_reading_ahead_keeps_the_zeros_and_other_values_of_an_integer_image():
     x = rng.integers(0, 3, (2, 1, 1500, 1450), np.uint8)
     positions = np.stack(np.indices((1500, 1450), np.float32)[::-1], -1)[None]

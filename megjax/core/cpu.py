@@ -71,6 +71,15 @@ def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.gather(table, rows, numbers, (1, *table.shape[1:]), mode="promise_in_bounds")
 
 
+def take_runs(table: jax.Array, starts: jax.Array, length: int) -> jax.Array:
+    """`table[start : start + length]` for each start. XLA clamps a run as a whole."""
+    numbers = lax.GatherDimensionNumbers(
+        tuple(starts.ndim + k for k in range(table.ndim)), (), (0,)
+    )
+    starts, sizes = lax.expand_dims(starts.astype(jnp.uint32), [-1]), (length, *table.shape[1:])
+    return lax.gather(table, starts, numbers, sizes, mode="promise_in_bounds")
+
+
 def prefetching(
     value: jax.Array, table: jax.Array, rows: jax.Array | None, column: int | None = None
 ) -> jax.Array:
@@ -94,9 +103,7 @@ def prefetching(
     starts = starts.astype(jnp.uint32) + _PREFETCH_BYTES * len(table) // table.nbytes
     if column is not None:
         table, starts = table[:, column], for_each(starts, value.shape[-1])
-    numbers = lax.GatherDimensionNumbers(tuple(range(1, table.ndim + 1)), (), (0,))
-    sizes = (width, *table.shape[1:])
-    ahead = lax.gather(table, starts[..., None], numbers, sizes, mode="promise_in_bounds")
+    ahead = take_runs(table, starts, width)
     # Nothing equals NaN, but the compiler cannot see that this is one.
     nan = materialize(jnp.float32(jnp.nan))
     return jnp.where(ahead.astype(jnp.float32) == nan, 0, value)

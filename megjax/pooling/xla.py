@@ -90,7 +90,7 @@ def _reduce_window(
     )
 
 
-def keeping_nan(problem: Problem, maximum: Callable[[jax.Array], Any], x: jax.Array) -> Any:
+def _keeping_nan(problem: Problem, maximum: Callable[[jax.Array], Any], x: jax.Array) -> Any:
     """Before jax 0.12.1, XLA's CPU back end may skip NaN when it reduces a large array."""
     is_affected = jax.__version_info__ < (0, 12, 1) and problem.target.platform == "cpu"
     if not is_affected or jnp.issubdtype(x.dtype, jnp.integer):
@@ -101,7 +101,7 @@ def keeping_nan(problem: Problem, maximum: Callable[[jax.Array], Any], x: jax.Ar
 def max_pool(problem: Problem, x: jax.Array) -> Any:
     windows, axes = windows_of(problem), spatial_axes(problem)
     if all(w.regular for w in windows):
-        return keeping_nan(
+        return _keeping_nan(
             problem, lambda x: _reduce_window(x, lowest(x.dtype), lax.max, axes, windows), x
         )
     return sweep(reduction_of(reductions.Max, problem), [x], axes, windows)

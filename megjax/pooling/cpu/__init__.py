@@ -9,11 +9,11 @@ import numpy as np
 from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu
 from megjax.core.cpu import LANES, TRANSPOSED_BYTES, VECTOR_RUN, is_ragged
 from megjax.core.problem import Problem
-from megjax.pooling.cpu import backward, blocks, forward, passes
+from megjax.pooling.cpu import backward, blocks, chunks, forward, passes
 from megjax.pooling.cpu.passes import MAX_REACH
 from megjax.pooling.folding import folded, inner_size
 from megjax.pooling.geometry import Covers
-from megjax.pooling.options import area, overlap, windows_of
+from megjax.pooling.options import area, offset_dtype, overlap, windows_of
 
 # Up to this area, a float32 average of 8-bit values is close enough to be rounded exactly.
 _MAX_INTEGER_AREA = 256
@@ -23,39 +23,30 @@ def _is_global(problem: Problem) -> bool:
     return forward.is_global(windows_of(problem))
 
 
+def _stages(problem: Problem) -> list[tuple[list[chunks.Chunks], Any]]:
+    return chunks.cut_all(forward.swept(windows_of(problem)), inner_size(problem))
+
+
 def _passes_workspace(problem: Problem) -> int:
-    """What lies between two passes: the input, with its first axis pooled."""
+    """What lies between two passes: the input, after the first."""
     windows, image = windows_of(problem), problem.primals[0]
-    sweeps = [Covers(w) for w in windows] if problem.call.like else windows
+    sweeps = [Covers(w) for w in windows] if problem.call.like else forward.swept(windows)
     if passes.is_one_pass(sweeps, inner_size(problem)):
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
-    kept = max(image.size * windows[0].count // windows[0].size, problem.output.size)
-    return int(kept * (max(image.dtype.itemsize, 4) + 1))
+    shortening, last = ([], windows[0]) if problem.call.like else _stages(problem)[0]
+    first = [*shortening, last][0]
+    kept = max(image.size * first.count // first.size, problem.output.size)
+    return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))
 
 
 _SHORT_WINDOWS = needs(
-    lambda p: all(w.taps <= MAX_REACH for w in windows_of(p)),
-    f"needs windows of at most {MAX_REACH} a side",
-)
-_SHORT_OR_FACTORED = needs(
-    lambda p: forward.short_windows(windows_of(p)) is not None,
-    f"needs windows of at most {MAX_REACH} a side, and small factors in a long global one",
+    lambda p: all(last.reach <= MAX_REACH for _, last in _stages(p)),
+    f"needs windows of at most {MAX_REACH} a side, or longer ones that overlap little",
 )
 _GLOBAL = needs(
     lambda p: _is_global(p) and area(windows_of(p)) <= 2**24,
     "needs one window over the whole input",
-)
-_LONG_WINDOWS = needs(
-    lambda p: any(w.taps > MAX_REACH for w in windows_of(p)) and area(windows_of(p)) <= 2**24,
-    f"needs windows of more than {MAX_REACH} on some side, and at most 2**24 cells",
-)
-_FEW_COPIES = needs(
-    lambda p: (
-        not any(w.padded for w in windows_of(p))
-        and _cut_out_cells(p) <= min(1.5 * p.primals[0].size, 2**31 - 1)
-    ),
-    "needs windows without padding that hardly overlap",
 )
 _SHORT_OVERLAP = needs(
     lambda p: all(w.overlap <= MAX_REACH for w in windows_of(p)),
@@ -88,21 +79,6 @@ def _whole_planes(run: Any) -> Algorithm:
     return Algorithm("cpu_whole", folded(run), (on_cpu, _GLOBAL))
 
 
-def _cut_out_cells(problem: Problem) -> int:
-    return problem.output.size * area(windows_of(problem))
-
-
-def _cut_out(**properties: Any) -> Algorithm:
-    """Each window that is too long for a pass is copied out, and reduced as a global one is."""
-    return Algorithm(
-        "cpu_cut_out",
-        folded(forward.maximum_by_reducing),
-        (on_cpu, _LONG_WINDOWS, _FEW_COPIES),
-        workspace=lambda p: 2 * _cut_out_cells(p) * max(p.output.dtype.itemsize, 4),
-        **properties,
-    )
-
-
 def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = always) -> Algorithm:
     """Transposes that stay in cache cost less than rows that hold only a few vectors."""
 
@@ -131,6 +107,13 @@ def _rereads_much(least: int, problem: Problem) -> bool:
     """Whether enough windows overlap to repay transposes, where a read takes little arithmetic."""
     windows = windows_of(problem)
     return overlap(windows) >= (2 if windows[-1].size <= LANES else least)
+
+
+def _passes_beat_reducing(problem: Problem) -> bool:
+    """XLA vectorizes a reduction of adjacent cells, and writes nothing on the way."""
+    first, *others = forward.swept(windows_of(problem))
+    is_adjacent = not others and inner_size(problem) == 1 and first.regular and not first.padded
+    return not (is_adjacent and first.taps > 32)
 
 
 def _is_dense(problem: Problem) -> bool:
@@ -166,27 +149,12 @@ def _stretching_workspace(problem: Problem) -> int:
 
 
 MAX = [
-    _transposed(forward.maximum, _SHORT_OR_FACTORED, suits=partial(_rereads_much, 49)),
-    _in_passes(
-        forward.maximum,
-        _SHORT_OR_FACTORED,
-        # XLA's reduction is faster along adjacent cells.
-        suits=lambda p: not (_is_global(p) and inner_size(p) == 1 and area(windows_of(p)) > 32),
-    ),
-    # XLA's own is as fast on even windows, and along channels.
-    _cut_out(suits=lambda p: inner_size(p) < LANES and not all(w.regular for w in windows_of(p))),
+    _transposed(forward.maximum, _SHORT_WINDOWS, suits=partial(_rereads_much, 49)),
+    _in_passes(forward.maximum, _SHORT_WINDOWS, suits=_passes_beat_reducing),
 ]
 MAX_WITH_OFFSETS = [
-    _transposed(forward.maximum_with_offsets, _SHORT_OR_FACTORED),
-    _in_passes(forward.maximum_with_offsets, _SHORT_OR_FACTORED),
-    # Two vectorized reductions, where one with two results is scalar.
-    Algorithm(
-        "cpu_global",
-        folded(forward.maximum_by_reducing),
-        (on_cpu, _GLOBAL),
-        workspace=float_copies(of_input=1),
-    ),
-    _cut_out(),
+    _transposed(forward.maximum_with_offsets, _SHORT_WINDOWS),
+    _in_passes(forward.maximum_with_offsets, _SHORT_WINDOWS),
 ]
 AVERAGE = [
     _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=partial(_rereads_much, 25)),
@@ -199,7 +167,7 @@ AVERAGE = [
             _GLOBAL,
             needs(lambda p: p.output.dtype.itemsize >= 4, "needs float32 or float64"),
         ),
-        suits=lambda p: area(windows_of(p)) > 32,
+        suits=lambda p: area(windows_of(p)) > 32 and not 1 < inner_size(p) < LANES,
     ),
     _in_passes(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY),
 ]

@@ -6,31 +6,20 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from megjax.core.cpu import (
-    LANES,
     is_ragged,
-    keep_rolled,
-    largest_divisor,
     materialize,
     reaches,
-    reshaped,
-    take,
     vectorized,
 )
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, lowest, select, total
-from megjax.core.tables import positions
 from megjax.pooling.cpu import passes
-from megjax.pooling.cpu.passes import MAX_REACH, shape_of, share, widen
+from megjax.pooling.cpu.passes import shape_of, share, widen
 from megjax.pooling.geometry import Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
 from megjax.pooling.reductions import first_real_offset
-from megjax.pooling.xla import keeping_nan
-
-# The longest of the axes that a global window is cut into.
-_FACTOR = 20
 
 
 def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
@@ -47,25 +36,18 @@ def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
     return vectorized(jnp.where(has_nan, jnp.nan, best).astype(x.dtype))
 
 
-def short_windows(windows: tuple[Windows, ...]) -> tuple[Windows, ...] | None:
-    """Windows that passes can do. One over the whole input may be cut into other axes."""
-    longest = max(w.taps for w in windows)
-    if not is_global(windows) or longest <= 2 * _FACTOR:
-        return windows if longest <= MAX_REACH else None
-    cells, sizes = area(windows), []
-    while (size := largest_divisor(cells, _FACTOR)) > 1:
-        cells //= size
-        sizes.append(size)
-    return tuple(Windows(n, 1, n, n) for n in sizes) if cells == 1 else None
-
-
 def is_global(windows: Sequence[Windows]) -> bool:
     return all(w.taps == w.size and w.count == 1 and not w.padded for w in windows)
 
 
+def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
+    """A window over the whole input needs no more than one axis."""
+    cells = area(windows)
+    return (Windows(cells, 1, cells, cells),) if is_global(windows) else windows
+
+
 def _plan(problem: Problem, x: jax.Array) -> list[passes.Pass]:
-    windows = short_windows(windows_of(problem))
-    assert windows is not None
+    windows = swept(windows_of(problem))
     return passes.plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows)
 
 
@@ -110,36 +92,9 @@ def maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
     return [result.reshape(shape_of(x, windows)) for result in (y, offsets)]
 
 
-def _cut_out(windows: tuple[Windows, ...], x: jax.Array) -> jax.Array:
-    """A copy of each window, as `(copies, cells, lanes)`. A short one repeats its last cells."""
-    if is_global(windows):
-        return materialize(x.ravel()).reshape(len(x), -1, x.shape[-1])
-    # XLA reduces along adjacent cells faster than across a few channels, so those go outside.
-    outside, lanes = (x.shape[-1], ()) if x.shape[-1] < LANES else (1, x.shape[-1:])
-    shape = (len(x), *(w.count for w in windows), outside, *(w.taps for w in windows))
-    row, *where = positions(shape, trailing=0)
-    for axis, w in enumerate(windows):
-        row = row * w.size + w.source(where[axis], where[axis - len(windows)]).position
-    cells = take(x.reshape(-1, *lanes), row * outside + where[len(windows)])
-    return reshaped(keep_rolled(cells), (-1, area(windows), math.prod(lanes)))
-
-
-def maximum_by_reducing(problem: Problem, x: jax.Array) -> list[jax.Array]:
-    """The maxima, and their offsets if they are wanted, each from one vectorized reduction."""
-    windows = windows_of(problem)
-    cells = _cut_out(windows, x)
-    best = materialize(keeping_nan(problem, lambda cells: cells.max(1, keepdims=True), cells))
-    # As floats, which XLA reduces much faster than integers.
-    places = lax.broadcasted_iota(jnp.float32, cells.shape, 1)
-    first = jnp.where(reaches(widen(best), True)(widen(cells)), places, jnp.inf).min(1)
-    return [
-        result.reshape(shape_of(x, windows)) for result in (best, first)[: len(problem.results)]
-    ]
-
-
 def average(problem: Problem, x: jax.Array) -> jax.Array:
     windows, wide, y = windows_of(problem), compute_dtype(x.dtype), x
-    for number, one in enumerate(passes.plan(x.shape, windows)):
+    for number, one in enumerate(_plan(problem, x)):
         y = vectorized(y) if number else y
         terms = (step.read(y, 0).astype(wide) for step in one.steps)
         y = total(terms) * share(problem, one.sweeps, one.positions)

@@ -16,10 +16,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from megjax.core.cpu import LANES, VECTOR_RUN, is_ragged, largest_divisor, materialize, take
+from megjax.core.cpu import (
+    LANES,
+    VECTOR_RUN,
+    is_ragged,
+    largest_divisor,
+    materialize,
+    take,
+    take_runs,
+)
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, compute_dtype, product, quotient, select
 from megjax.core.tables import positions
+from megjax.pooling.cpu.chunks import Chunks, cut_all
 from megjax.pooling.geometry import Covers, Source, Sweep, Windows
 from megjax.pooling.options import overlap
 
@@ -115,9 +124,12 @@ def plan(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[Pass]:
         reader = _gathered if wide and not all(map(_is_plain, sweeps)) else _sliced
         return [reader(tuple(shape), 1, sweeps)]
 
-    passes = []
-    shifts = not wide and len(sweeps) > 1 and _can_shift(sweeps[-1])
-    for axis, sweep in enumerate(sweeps, 1):
+    passes, stages = [], cut_all(sweeps, shape[-1])
+    shifts = not wide and len(sweeps) > 1 and _can_shift(stages[-1][1])
+    for axis, (shortening, sweep) in enumerate(stages, 1):
+        for chunks in shortening:
+            passes.append(_chunked(tuple(shape), axis, chunks))
+            shape[axis] = chunks.count
         if shifts and axis == len(sweeps) - 1:
             passes.append(_gathered(tuple(shape), axis, [sweep], _margin(sweeps[-1])))
         elif shifts and axis == len(sweeps):
@@ -175,7 +187,7 @@ def _steps(
         yield numbers, sources, tap, all_of(source.valid for source in sources)
 
 
-def _gathered(shape: tuple[int, ...], axis: int, sweeps: Sequence[Sweep], margin: int = 0) -> Pass:
+def _gathered(shape: tuple[int, ...], axis: int, sweeps: Sequence[Any], margin: int = 0) -> Pass:
     stop, counts = axis + len(sweeps), [sweep.count for sweep in sweeps]
     outer, run = math.prod(shape[:axis]), math.prod(shape[stop:])
     if margin:
@@ -200,6 +212,25 @@ def _gathered(shape: tuple[int, ...], axis: int, sweeps: Sequence[Sweep], margin
     return Pass(
         sweeps, where, steps, all(isinstance(s, Windows) and s.dilation == 1 for s in sweeps)
     )
+
+
+def _chunked(shape: tuple[int, ...], axis: int, chunks: Chunks) -> Pass:
+    """Where a cell holds few values, one slice a step serves all of a window's chunks."""
+    outer, run = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    if run >= VECTOR_RUN or not chunks.contiguous:
+        return _gathered(shape, axis, [chunks])
+    plane, window = positions((outer, chunks.windows.count))
+    part = quotient(lax.broadcasted_iota(jnp.int32, (1, 1, chunks.parts * run), 2), run)
+
+    def read(start: jax.Array, valid: Value, array: jax.Array, fill: Value = None) -> jax.Array:
+        return _masked(valid, take_runs(array.ravel(), start[..., 0], part.size), fill)
+
+    steps = []
+    for number in range(chunks.reach):
+        start = (plane * chunks.size + chunks.source_in(window, 0, number).position) * run
+        cell, tap, valid = chunks.source_in(window, part, number)
+        steps.append(Step(functools.partial(read, start, valid), [cell], tap, valid))
+    return Pass([chunks], [window], steps, clamps=True)
 
 
 def _sliced(shape: tuple[int, ...], axis: int, sweeps: Sequence[Any]) -> Pass:
