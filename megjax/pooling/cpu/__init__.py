@@ -121,18 +121,33 @@ def _is_dense(problem: Problem) -> bool:
     return all(w.regular and w.stride == 1 for w in windows) and overlap(windows) <= 25
 
 
+def _is_sparse(problem: Problem) -> bool:
+    """Whether so few cells win that a scatter costs little more than writing the zeros."""
+    least = 128 if windows_of(problem)[-1].regular else 32
+    return (
+        backward.scatters_in_place(problem)
+        and problem.results[0].size >= least * problem.operands[0].size
+    )
+
+
 def _passes_suit_max_backward(problem: Problem) -> bool:
+    if _is_sparse(problem):
+        return False
     inner, windows = inner_size(problem), overlap(windows_of(problem))
     # Offsets are bytes, so LLVM takes 16 channels at a time and leaves the rest to scalar code.
     has_remainder = VECTOR_RUN < inner < 4 * VECTOR_RUN and inner % VECTOR_RUN and 1 < windows <= 4
-    is_scalar = has_remainder or (inner == 1 and is_ragged(windows_of(problem)[-1].size))
+    is_scalar = (has_remainder and backward.scatters_in_place(problem)) or (
+        inner == 1 and is_ragged(windows_of(problem)[-1].size)
+    )
     return backward.is_vectorized(problem, inner) and windows <= 25 and not is_scalar
 
 
 def _tiles_suit_max_backward(problem: Problem) -> bool:
     inner, windows = inner_size(problem), windows_of(problem)
     if inner == 1:
-        return not is_ragged(windows[-1].size // windows[-1].stride)
+        # LLVM does not interleave a vector's worth of cells a tile, and falls back on scalar code.
+        stride = windows[-1].stride
+        return stride < LANES and not is_ragged(windows[-1].size // stride)
     return inner in (LANES // 2, LANES) or (overlap(windows) == 1 and inner >= VECTOR_RUN)
 
 
@@ -141,7 +156,10 @@ def _stretching_suits_max_backward(problem: Problem) -> bool:
     windows = windows_of(problem)
     is_cheap = overlap(windows) <= 4 or problem.results[0].size >= 2**21
     has_long_lines = inner_size(problem) == 1 and len(windows) == 2 and windows[-1].size >= 96
-    return has_long_lines and is_cheap and windows[-1].stride <= 3
+    if not backward.scatters_in_place(problem):
+        return is_cheap and windows[-1].size * inner_size(problem) >= 64
+    longest_stride = 3 if problem.output.dtype.itemsize >= 4 else LANES
+    return has_long_lines and is_cheap and windows[-1].stride <= longest_stride
 
 
 def _stretching_workspace(problem: Problem) -> int:

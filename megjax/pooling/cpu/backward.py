@@ -142,13 +142,23 @@ def maximum_by_tiles(problem: Problem, cotangent: jax.Array, offsets: jax.Array)
     return _untile(tiles.astype(cotangent.dtype), shape_of(cotangent, covers), len(covers))
 
 
+def scatters_in_place(problem: Problem) -> bool:
+    """Half-precision terms that meet in a cell have to be added in a wider copy."""
+    return problem.output.dtype.itemsize >= 4 or overlap(windows_of(problem)) == 1
+
+
 def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     windows = windows_of(problem)
     shape = shape_of(cotangent, [Covers(w) for w in windows])
     plane, *where, lane = positions(cotangent.shape, trailing=0)
     pixel = plane * math.prod(shape[1:-1]) + plane_index(windows, where, offsets)
-    zeros = jnp.zeros(math.prod(shape), compute_dtype(cotangent.dtype))
-    return scatter(zeros, pixel * shape[-1] + lane, widen(cotangent)).reshape(shape)
+    cell, dtype = pixel * shape[-1] + lane, cotangent.dtype
+    if scatters_in_place(problem) and dtype.itemsize == 2:
+        # XLA would widen the whole gradient. Each cell gets one term, so its bits will do.
+        bits = scatter(jnp.zeros(math.prod(shape), jnp.uint16), cell, cotangent.view(jnp.uint16))
+        return bits.view(dtype).reshape(shape)
+    zeros = jnp.zeros(math.prod(shape), compute_dtype(dtype))
+    return scatter(zeros, cell, widen(cotangent)).reshape(shape)
 
 
 def is_vectorized(problem: Problem, inner: int) -> bool:
