@@ -71,11 +71,9 @@ def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.gather(table, rows, numbers, (1, *table.shape[1:]), mode="promise_in_bounds")
 
 
-def take_runs(table: jax.Array, starts: jax.Array, length: int) -> jax.Array:
-    """`table[start : start + length]` for each start. XLA clamps a run as a whole."""
-    numbers = lax.GatherDimensionNumbers(
-        tuple(starts.ndim + k for k in range(table.ndim)), (), (0,)
-    )
+def take_runs(table: jax.Array, starts: jax.Array, length: int, axis: int) -> jax.Array:
+    """`table[start : start + length]` for each start, at `axis`. XLA clamps a run as a whole."""
+    numbers = lax.GatherDimensionNumbers(tuple(range(axis, axis + table.ndim)), (), (0,))
     starts, sizes = lax.expand_dims(starts.astype(jnp.uint32), [-1]), (length, *table.shape[1:])
     return lax.gather(table, starts, numbers, sizes, mode="promise_in_bounds")
 
@@ -103,7 +101,7 @@ def prefetching(
     starts = starts.astype(jnp.uint32) + _PREFETCH_BYTES * len(table) // table.nbytes
     if column is not None:
         table, starts = table[:, column], for_each(starts, value.shape[-1])
-    ahead = take_runs(table, starts, width)
+    ahead = take_runs(table, starts, width, axis=1)
     # Nothing equals NaN, but the compiler cannot see that this is one.
     nan = materialize(jnp.float32(jnp.nan))
     return jnp.where(ahead.astype(jnp.float32) == nan, 0, value)

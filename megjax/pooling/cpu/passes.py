@@ -223,7 +223,8 @@ def _chunked(shape: tuple[int, ...], axis: int, chunks: Chunks) -> Pass:
     part = quotient(lax.broadcasted_iota(jnp.int32, (1, 1, chunks.parts * run), 2), run)
 
     def read(start: jax.Array, valid: Value, array: jax.Array, fill: Value = None) -> jax.Array:
-        return _masked(valid, take_runs(array.ravel(), start[..., 0], part.size), fill)
+        runs = take_runs(array.ravel(), start[..., 0], part.size, axis=start.ndim - 1)
+        return _masked(valid, runs, fill)
 
     steps = []
     for number in range(chunks.reach):

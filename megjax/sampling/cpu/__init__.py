@@ -81,7 +81,7 @@ def _repays_electing(problem: Problem) -> bool:
     if not cells <= 4 * pixels <= 8 * cells or problem.output.size <= 2**14:
         return False
     if sampling.interpolation == "cubic":
-        return True
+        return not cpu.vector_of(channels)
     if sampling.interpolation == "nearest":
         return channels >= cpu.LANES and problem.output.nbytes > cpu.TRANSPOSED_BYTES
     # A matrix often zooms in, so that most pixels lose.
@@ -92,8 +92,8 @@ def _repays_electing(problem: Problem) -> bool:
 def _loop_prefers_planes(problem: Problem) -> bool:
     """So few channels gain too little from rows to repay copying a large image twice."""
     is_large = _values(problem) * extents_of(problem).wide.itemsize > cpu.TRANSPOSED_BYTES // 2
-    is_single = problem.options.interpolation == "nearest"
-    return is_large and _channels(problem) <= cpu.LANES // 2 and not is_single
+    is_linear = problem.options.interpolation == "linear"
+    return is_large and _channels(problem) <= cpu.LANES // 2 and is_linear
 
 
 def _algorithm(
