@@ -15,7 +15,7 @@ from benchmarks.peers.megengine_client import MegEngine
 from benchmarks.timing import Runner, floor_runner, interleaved, jax_runner, with_gradients
 from benchmarks.workloads import Workload
 
-Peer = Callable[[Workload, list[Any], Any], Iterator[tuple[str, Runner]]]
+type Peer = Callable[[Workload, list[Any], Any], Iterator[tuple[str, Runner]]]
 
 # Loose enough for the peers' own shortcuts: OpenCV snaps positions to 1/32 of a pixel.
 _MAX_ERROR = 0.03

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 import megjax
 
 MEAN, STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
-Weights = dict[str, np.ndarray]
+type Weights = dict[str, np.ndarray]
 
 
 class ConvNorm(nnx.Module):

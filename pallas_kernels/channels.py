@@ -11,7 +11,7 @@ from pallas_kernels.indexing import run_length, unravel
 from pallas_kernels.simt import Buffer, Lanes
 
 # A rounding of (term, anchor) that makes sums exact, and an anchor for each item and channel.
-Exact = tuple[Callable[[jax.Array, jax.Array], jax.Array], jax.Array]
+type Exact = tuple[Callable[[jax.Array, jax.Array], jax.Array], jax.Array]
 
 
 @dataclass(frozen=True)

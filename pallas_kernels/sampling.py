@@ -14,7 +14,7 @@ from pallas_kernels.channels import Channels, Exact
 from pallas_kernels.indexing import both, repeat, run_length, unravel, when
 from pallas_kernels.simt import Buffer, Lanes
 
-Read = Callable[[jax.Array], Lanes]
+type Read = Callable[[jax.Array], Lanes]
 
 # Threads that share one channels-last pixel's gradient. Eight 16-byte runs fill a cache line.
 _THREADS_PER_PIXEL = 8

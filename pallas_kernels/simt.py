@@ -11,8 +11,8 @@ a warpgroup take the same path.
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ _SCALAR = plgpu.Layout.WG_SPLAT(())
 # jax 0.12 rejects a kernel that may write to an input. 0.11 has no way to say that it does not.
 _READ_ONLY = plgpu.RefType(write=False) if jax.__version_info__ >= (0, 12) else plgpu.RefType()
 
-Lanes = list[jax.Array]
+type Lanes = list[jax.Array]
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,8 @@ class Buffer:
     def dtype(self) -> Any:
         return self.refs[0].dtype
 
-    def pick(self, which: Any) -> "Buffer":
-        return Buffer(self.refs, which)
+    def pick(self, which: Any) -> Self:
+        return replace(self, which=which)
 
     def load(self, index: Any, width: int = 1) -> Lanes:
         def emit(pointer: Any, element: Any, _: Any) -> list[Any]:

@@ -9,15 +9,7 @@ import megjax
 from megjax.core.primitive import Operator
 from tests.interpreter import interpreted_gpu
 
-HAS_KERNELS = jax.__version_info__ >= (0, 11, 2)
-needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="kernels need jax 0.11.2")
-
-BACKENDS = [
-    "xla",
-    "cpu",
-    pytest.param("interpreted", marks=needs_kernels),
-    pytest.param("gpu", marks=[needs_kernels, pytest.mark.gpu]),
-]
+BACKENDS = ["xla", "cpu", "interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
 
 
 def prefix_of(backend):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from megjax.core.primitive import Operator
-from tests.backends import BACKENDS, eligible, needs_kernels, running_on
+from tests.backends import BACKENDS, eligible, running_on
 from tests.cases import CASES
 
 
@@ -38,7 +38,6 @@ def test_matches_oracle(case, backend):
                 )
 
 
-@needs_kernels
 def test_the_cases_reach_every_algorithm():
     reached = set().union(*(pairs_for(c, b) for c in CASES for b in ("xla", "cpu", "gpu")))
     choices = [operator for operator in Operator.declared if len(operator.algorithms) > 1]

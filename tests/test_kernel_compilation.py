@@ -12,10 +12,8 @@ import pytest
 
 import megjax
 from megjax.core.algorithm import KERNEL_CAPABILITIES
-from tests.backends import needs_kernels, running_on
+from tests.backends import running_on
 from tests.cases import assert_close, noise, smooth_map
-
-pytestmark = needs_kernels
 
 
 @pytest.mark.skipif(

@@ -16,7 +16,6 @@ import megjax
 from megjax.core import profile_cache, profiling
 from megjax.core.primitive import Operator
 from megjax.pooling.primitives import max_pool_p
-from tests.backends import needs_kernels
 from tests.functions import FUNCTIONS, every_function
 from tests.test_transformations import assert_trees_close, value_and_gradients
 
@@ -60,7 +59,6 @@ def test_explain_agrees_with_what_is_compiled():
     assert "<td" in explanation._repr_html_()
 
 
-@needs_kernels
 @every_function(
     lambda function: (
         not function.plain and "repeat" not in function.name and function.name != "tile"

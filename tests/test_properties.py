@@ -13,11 +13,11 @@ from hypothesis import strategies as st
 
 import megjax
 from tests import cases
-from tests.backends import HAS_KERNELS, running_on
+from tests.backends import running_on
 from tests.test_algorithms import pairs_for
 
 KERNELS = "gpu" if jax.default_backend() == "gpu" else "interpreted"
-BACKENDS = ["xla", "cpu", "cpu", KERNELS if HAS_KERNELS else "cpu"]
+BACKENDS = ["xla", "cpu", "cpu", KERNELS]
 LAYOUTS = {1: ["NCW", "NWC"], 2: ["NCHW", "NHWC"], 3: ["NCDHW", "NDHWC"]}
 BLOCKS = {"NCHW4": 4, "NCHW44": 4, "NCHW88": 8, "NCHW32": 32, "NCHW64": 64, "CHWN4": 4, "NHWCD4": 4}
 DTYPES = ["float32", "float32", "bfloat16", "float16", "float64", "int8", "uint8"]

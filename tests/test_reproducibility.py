@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import megjax
-from tests.backends import needs_kernels, running_on
+from tests.backends import running_on
 from tests.cases import boxes, noise
 
 rng = np.random.default_rng(0)
@@ -16,7 +16,7 @@ EXACT = pytest.mark.parametrize(
     ("backend", "algorithm"),
     [
         ("xla", "xla_exact"),
-        pytest.param("interpreted", "pallas_exact", marks=needs_kernels),
+        ("interpreted", "pallas_exact"),
         pytest.param("gpu", "pallas_exact", marks=pytest.mark.gpu),
     ],
 )

@@ -10,7 +10,7 @@ import pytest
 from jax.test_util import check_grads
 
 import megjax
-from tests.backends import needs_kernels, running_on
+from tests.backends import running_on
 from tests.cases import assert_close
 from tests.functions import FUNCTIONS, every_function, normal
 
@@ -75,7 +75,7 @@ def test_vmap(function):
     check_vmap(function)
 
 
-@pytest.mark.parametrize("backend", ["xla", pytest.param("interpreted", marks=needs_kernels)])
+@pytest.mark.parametrize("backend", ["xla", "interpreted"])
 @pytest.mark.parametrize("name", ["max_unpool2d", "remap", "roi_align"])
 def test_vmap_on_other_back_ends(name, backend):
     with running_on(backend):
@@ -206,7 +206,6 @@ def test_export_with_a_symbolic_batch(function):
     assert_trees_close(exported.call(*function.arrays), step(*function.arrays))
 
 
-@needs_kernels
 def test_export_holds_a_kernel_only_when_asked():
     function = FUNCTIONS["max_pool2d"]
 

@@ -9,7 +9,7 @@ import jax
 from megjax.core.problem import Problem
 
 # Returns why an algorithm cannot take a problem, or None if it can.
-Rule = Callable[[Problem], str | None]
+type Rule = Callable[[Problem], str | None]
 
 # A mismatch between a kernel and its GPU can abort the process, so these are the ones CI compiles.
 KERNEL_JAX_VERSIONS = ((0, 11), (0, 12))
@@ -97,9 +97,9 @@ def on_gpu(problem: Problem) -> str | None:
     """The rule that every Pallas kernel shares."""
     if reason := _tuned_for("cuda", problem):
         return reason
-    version, target = jax.__version_info__, problem.target
-    if version < (0, 11, 2) or version[:2] not in KERNEL_JAX_VERSIONS:
-        return f"kernels need jax 0.11.2 to 0.12, not {jax.__version__}"
+    target = problem.target
+    if jax.__version_info__[:2] not in KERNEL_JAX_VERSIONS:
+        return f"kernels need jax 0.11 or 0.12, not {jax.__version__}"
     if target.capability not in KERNEL_CAPABILITIES:
         return (
             f"kernels need a compute capability in {KERNEL_CAPABILITIES}, not {target.capability}"

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Integer = int | np.integer[Any]
-Sizes = Integer | Sequence[Integer]
+type Integer = int | np.integer[Any]
+type Sizes = Integer | Sequence[Integer]
 
 IMAGE_DTYPES = ("float32", "bfloat16", "float16", "float64", "int8", "uint8")
 

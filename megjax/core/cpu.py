@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 from megjax.core.layouts import Layout
 from megjax.core.problem import Spec
@@ -38,18 +37,12 @@ _MIN_LINES, _LONG_LINE = 8, 2**13
 LANES = 8
 
 # Brings an array with one value a pixel to the shape of a fusion's loop.
-Expand = Callable[[jax.Array], jax.Array]
-
-Arrays = TypeVar("Arrays")
+type Expand = Callable[[jax.Array], jax.Array]
 
 
-def materialize(arrays: Arrays) -> Arrays:
+def materialize[Arrays](arrays: Arrays) -> Arrays:
     """Ends a fusion: each array is computed once, into memory, in a loop of exactly its shape."""
-    if jax.__version_info__ >= (0, 11, 1):
-        return lax.optimization_barrier(arrays)
-    # An older XLA drops barriers before it fuses, but cannot see through a call.
-    with set_xla_metadata(inlineable="false"):
-        return jax.jit(lambda same: same)(arrays)
+    return lax.optimization_barrier(arrays)
 
 
 def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:
@@ -187,11 +180,10 @@ def keep_rolled(value: jax.Array, step: jax.Array | None = None) -> jax.Array:
       step: inside a compiled loop, an index that changes, or XLA would hoist the ballast.
     """
     length = value.shape[-1]
-    # Inlining simplifies the code once more, which would drop the lighter ballast too soon.
-    is_inlined = step is not None or jax.__version_info__ < (0, 11)
-    if not is_inlined and is_vector_row(length) and length <= _UNROLLED_INSTRUCTIONS // 3:
+    if step is None and is_vector_row(length) and length <= _UNROLLED_INSTRUCTIONS // 3:
         return jnp.where(_shifts_out(length), value, jnp.zeros((), value.dtype))
-    if is_inlined and vector_of(length) and length < 6 * LANES:
+    # Inlining simplifies the code once more, which would drop the lighter ballast too soon.
+    if step is not None and vector_of(length) and length < 6 * LANES:
         return jnp.where(_hashes_to_odd(length, step), value, jnp.zeros((), value.dtype))
     return value
 
@@ -207,11 +199,9 @@ def _shifts_out(length: int) -> jax.Array:
     return ballast == 0
 
 
-def _hashes_to_odd(length: int, step: jax.Array | None) -> jax.Array:
+def _hashes_to_odd(length: int, step: jax.Array) -> jax.Array:
     """Folds only once the lanes' numbers are constants, so it needs a few whole vectors."""
-    lane = lax.iota(jnp.uint32, length)
-    if step is not None:
-        lane += step.astype(jnp.uint32) >> 31 >> 1
+    lane = lax.iota(jnp.uint32, length) + (step.astype(jnp.uint32) >> 31 >> 1)
     odd, even = (jnp.full(length, n, jnp.uint32) for n in (0x2545F491, 0x2545F490))
     # The unroller tries out a very short loop, and allows it more, but cannot count bits.
     instructions = _UNROLLED_INSTRUCTIONS * (4 if length <= LANES else 3) // 3

@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 
-Result = TypeVar("Result")
 
-
-def dispatcher(
+def dispatcher[Result](
     parse: Callable[..., Hashable], apply: Callable[..., Result]
 ) -> Callable[..., Callable[..., Result]]:
     """Returns a function from a user's static arguments to a jitted function of arrays.

@@ -16,7 +16,7 @@ from megjax.core.scalars import is_finite
 from megjax.core.tables import take_rows, update_rows
 
 # Takes a term and its plane's anchor, and returns the float64 part of the term to add.
-Rounding = Callable[[jax.Array, jax.Array], jax.Array]
+type Rounding = Callable[[jax.Array, jax.Array], jax.Array]
 
 
 def anchors(cotangent: jax.Array, plane: jax.Array, planes: tuple[int, ...]) -> jax.Array:

@@ -24,8 +24,8 @@ from megjax.core.sharding import Placement, place
 # What Mosaic GPU assumes when no GPU is attached.
 DEFAULT_CAPABILITY = (9, 0)
 
-Check = Callable[[Call, Sequence[Spec]], Signature]
-Example = Callable[[Problem, np.random.Generator], list[Any]]
+type Check = Callable[[Call, Sequence[Spec]], Signature]
+type Example = Callable[[Problem, np.random.Generator], list[Any]]
 
 
 class Operator(Primitive):
@@ -41,7 +41,7 @@ class Operator(Primitive):
 
     multiple_results = True
 
-    declared: ClassVar[list["Operator"]] = []
+    declared: ClassVar[list[Operator]] = []
 
     # Whether `Call.like` gives the results, and whether the linear operands are cotangents.
     takes_like = False

@@ -13,7 +13,7 @@ from pathlib import Path
 FORMAT_VERSION = 1
 
 # Seconds by algorithm name. None records a failure.
-Timings = dict[str, float | None]
+type Timings = dict[str, float | None]
 
 logger = logging.getLogger("megjax")
 

@@ -15,10 +15,10 @@ import numpy as np
 from jax import lax
 
 # A JAX array, a NumPy array or a Python scalar.
-Value = Any
+type Value = Any
 
 # One value for each channel that a GPU thread owns. Under XLA, one array that holds all channels.
-Lanes = list[jax.Array]
+type Lanes = list[jax.Array]
 
 
 def _is_static(*values: Value) -> bool:

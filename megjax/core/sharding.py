@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from megjax.core.problem import Signature, Spec
 
-MeshAxes = tuple[str, ...]
+type MeshAxes = tuple[str, ...]
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from megjax.core.scalars import Lanes, Value, all_of, is_finite, product, select, total
 
 # Gives the channels of the pixel at a row-major offset in the image.
-Read = Callable[[jax.Array], Lanes]
+type Read = Callable[[jax.Array], Lanes]
 
 
 class Tap(NamedTuple):

@@ -17,11 +17,11 @@ from megjax.pooling.reductions import plane_index
 from megjax.pooling.unpool import Unpooling, max_unpool_p
 from megjax.pooling.xla import along
 
-Padding = Sizes | Sequence[Sizes] | str
-OutputSize = Sizes | Sequence[int | None]
+type Padding = Sizes | Sequence[Sizes] | str
+type OutputSize = Sizes | Sequence[int | None]
 
 # An array, or with `return_indices` a pair. `Any` lets a type checker accept either use.
-MaybeWithIndices = jax.Array | Any
+type MaybeWithIndices = jax.Array | Any
 
 
 def max_pool2d(

@@ -202,7 +202,7 @@ class Covers:
         return Tile(advance, terms)
 
 
-Sweep = Windows | Covers
+type Sweep = Windows | Covers
 
 
 def _longest_bin(size: int, count: int) -> int:

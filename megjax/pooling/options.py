@@ -12,7 +12,7 @@ from megjax.core.layouts import Layout
 from megjax.core.problem import Problem
 from megjax.pooling.geometry import Windows, adaptive_windows
 
-Padding = str | tuple[tuple[int, int], ...]
+type Padding = str | tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True)

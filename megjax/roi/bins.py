@@ -19,10 +19,10 @@ from megjax.roi.options import Extents, Regions
 from megjax.roi.spans import SPARE_SAMPLES, Cells, Samples, Span
 
 # Folds a function of (sample number, state) over a span's samples.
-Loop = Callable[[Span, Callable[[Value, Any], Any], Any], Any]
+type Loop = Callable[[Span, Callable[[Value, Any], Any], Any], Any]
 
 # Takes a state, a pixel's offset, whether it counts, and its share, and returns the new state.
-Deposit = Callable[[Any, jax.Array, Value, Lanes], Any]
+type Deposit = Callable[[Any, jax.Array, Value, Lanes], Any]
 
 UNROLLED_SAMPLES = 2
 

@@ -153,7 +153,7 @@ class Samples:
         return taps
 
 
-Span = Cells | Samples
+type Span = Cells | Samples
 
 
 def _whole_corners(low: jax.Array, high: jax.Array) -> list[jax.Array]:

@@ -12,12 +12,14 @@ from megjax.pooling.geometry import Source, Sweep, Windows
 # The most cells in a chunk, and the most in a window that is not worth cutting.
 _CHUNK, _UNCUT = 16, 24
 
+type Cuttable = Windows | Merge
+
 
 @dataclass(frozen=True)
 class Chunks:
     """Each of a window's `parts` chunks takes every `parts`-th cell. Taps are the window's."""
 
-    windows: "Windows | Merge"
+    windows: Cuttable
     parts: int
 
     regular = False

@@ -41,7 +41,7 @@ SILENT = -2
 # XLA writes an index to memory, in the gathers' whole shape, if more of them share it.
 _GATHERS_PER_INDEX = 12
 
-Read = Callable[[jax.Array, int], jax.Array]
+type Read = Callable[[jax.Array, int], jax.Array]
 
 
 def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
