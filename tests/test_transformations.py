@@ -249,3 +249,12 @@ def test_equal_options_share_one_trace(caplog):
             x, map_xy, border="CONSTANT", interpolation="bilinear", fill_value=float("nan")
         )
     assert caplog.records == []
+
+
+def test_equal_calls_bind_equal_parameters():
+    def parameters(batch):
+        x = jnp.ones((batch, 2, 6, 2))
+        (call,) = jax.make_jaxpr(megjax.remap)(x, x).eqns
+        return call.params["jaxpr"].eqns[-1].params["call"]
+
+    assert len({parameters(1), parameters(2)}) == 1

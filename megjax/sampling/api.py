@@ -1,7 +1,6 @@
 """The public sampling functions."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.typing import ArrayLike
@@ -145,9 +144,11 @@ def grid_sample(
     return _on_grid(mode, padding_mode, align_corners, layout)(x, grid, None)
 
 
-@dataclass(frozen=True)
-class _Request:
-    """`Sampling`, before the arrays have said whether they are images or volumes."""
+class _Request(NamedTuple):
+    """`Sampling`, before the arrays have said whether they are images or volumes.
+
+    A tuple, unlike a dataclass, equals another that holds the same NaN.
+    """
 
     function: str
     rule: str

@@ -36,6 +36,10 @@ class Sampling:
     indexed: bool = False
     undefined_value: float = math.nan
 
+    def __eq__(self, other: object) -> bool:
+        # A dataclass's own test would find NaN unequal to itself, and so miss every cache.
+        return isinstance(other, Sampling) and vars(self) == vars(other)
+
     @property
     def has_matrix(self) -> bool:
         return self.rule in ("affine", "perspective")
