@@ -191,6 +191,8 @@ _MODELS: list[tuple[Workload, tuple[str, ...]]] = [
             Workload("31x31", "max_pool2d", (2, 16, 64, 64), _window(31, 1, 15)),
             Workload("audio", "max_pool1d", (8, 64, 4000), _window(4, 4)),
             Workload("audio", "avg_pool1d", (8, 64, 4000), _window(3, 2, 1)),
+            Workload("Autoformer", "avg_pool1d", (128, 7, 720), _window(25, 1, 12)),
+            Workload("SSIM", "avg_pool2d", (8, 3, 256, 256), _window(11, 1)),
             Workload("3D U-Net", "max_pool3d", (1, 32, 32, 64, 64), _window(2, 2)),
             Workload("video", "avg_pool3d", (1, 32, 16, 56, 56), _window(3, 2, 1)),
             Workload("global", "adaptive_avg_pool2d", (32, 512, 7, 7), {"output_size": 1}),

@@ -12,7 +12,7 @@ from megjax.roi.cpu import arrays
 from megjax.sampling.cpu import coordinates_gradient, image_gradient
 from tests import oracle
 from tests.backends import running_on
-from tests.cases import arrange, assert_close, boxes, case, coordinates, noise, smooth_map
+from tests.cases import arrange, assert_close, boxes, case, coordinates, nasty, noise, smooth_map
 
 rng = np.random.default_rng(0)
 needs_loops = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="needs compiled loops")
@@ -98,6 +98,27 @@ def test_long_windows_keep_narrow_values_exact(dtype, dilation):
     window = {"kernel_size": 67, "stride": 71, "dilation": dilation, "return_indices": True}
     with running_on("cpu", "cpu_passes"):
         case("max_pool1d", "NCW", x, **window).check(gradients=False)
+
+
+@pytest.mark.parametrize(
+    ("layout", "shape", "window"),
+    [
+        ("NCW", (2, 2, 40), {"kernel_size": 5, "stride": 1, "padding": 2}),
+        ("NWC", (2, 3, 41), {"kernel_size": 8, "stride": 2, "padding": 3, "ceil_mode": True}),
+        ("NCW", (1, 2, 30), {"kernel_size": 4, "stride": 1, "padding": 1, "dilation": 3}),
+        ("NHWC", (2, 3, 9, 21), {"kernel_size": (2, 4), "stride": (2, 1)}),
+    ],
+)
+def test_rows_are_read_from_a_padded_copy(layout, shape, window):
+    pool = f"_pool{len(shape) - 2}d"
+    with running_on("cpu", "cpu_passes"):
+        case("max" + pool, layout, nasty(*shape), **window, return_indices=True).check()
+        case("avg" + pool, layout, noise(*shape), **window).check()
+
+
+def test_a_max_gradient_in_half_precision_is_scattered_bit_for_bit():
+    with running_on("cpu", "cpu_scatter"):
+        case("max_pool2d", "NHWC", nasty(2, 3, 9, 11, dtype="bfloat16"), kernel_size=3).check()
 
 
 def test_reading_ahead_keeps_the_zeros_and_other_values_of_an_integer_image():

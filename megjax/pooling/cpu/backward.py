@@ -163,9 +163,7 @@ def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Arra
 
 def is_vectorized(problem: Problem, inner: int) -> bool:
     last = windows_of(problem)[-1]
-    return passes.is_wide(windows_of(problem), inner) or (
-        last.regular and last.size == last.count and len(windows_of(problem)) > 1
-    )
+    return passes.is_wide(windows_of(problem), inner) or (last.regular and last.stride == 1)
 
 
 def _over_whole_planes(

@@ -1,7 +1,7 @@
 """Splits a sweep over folded arrays into passes that XLA's CPU back end vectorizes.
 
 A pass is one fusion over one or more axes. It reads each source by a slice, by a gather of whole
-rows, or by a shifted flat view, whichever leaves no branch in the innermost loop.
+rows, by a shifted flat view or from a padded copy, whichever leaves its inner loop no branch.
 """
 
 import functools
@@ -99,7 +99,7 @@ def _masked(valid: Value, values: jax.Array, fill: Value) -> jax.Array:
 
 def is_wide(sweeps: Sequence[Sweep], inner: int) -> bool:
     """Whether a loop along the channels repays working out each pixel's sources."""
-    windows = [sweep.windows if isinstance(sweep, Covers) else sweep for sweep in sweeps]
+    windows = [_windows_of(sweep) for sweep in sweeps]
     if all(_is_plain(w) and w.overlap == 1 for w in windows):
         return inner in (LANES // 2, LANES) or inner >= VECTOR_RUN
     is_dense = len(windows) > 1 and overlap(windows) == _FUSED_STEPS
@@ -136,12 +136,18 @@ def plan(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[Pass]:
             passes.append(_shifted(tuple(shape), sweep))
         elif axis == len(sweeps) and shape[-1] == 1 and _joins_rows(sweep):
             passes.append(_joined(math.prod(shape[:axis]), sweep))
+        elif axis == len(sweeps) and not wide and _repays_padding(sweep):
+            passes.append(_padded(tuple(shape), sweep))
         elif _is_plain(sweep) or (_is_forward(sweep) and math.prod(shape[axis + 1 :]) < VECTOR_RUN):
             passes.append(_sliced(tuple(shape), axis, [sweep]))
         else:
             passes.append(_gathered(tuple(shape), axis, [sweep]))
         shape[axis] = sweep.count
     return passes
+
+
+def _windows_of(sweep: Sweep) -> Windows:
+    return sweep.windows if isinstance(sweep, Covers) else sweep
 
 
 def _is_forward(sweep: Sweep) -> bool:
@@ -161,12 +167,20 @@ def _joins_rows(sweep: Sweep) -> bool:
 
 def _can_shift(sweep: Sweep) -> bool:
     """Whether each step is one shift of all rows laid end to end."""
-    windows = sweep.windows if isinstance(sweep, Covers) else sweep
+    windows = _windows_of(sweep)
     if not sweep.regular or _is_plain(sweep):
         return False
     if isinstance(sweep, Covers):
         return windows.stride == 1 and windows.size == windows.count
     return (windows.count - 1) * windows.stride < windows.size
+
+
+def _repays_padding(sweep: Sweep) -> bool:
+    """Whether a padded copy costs less than a branch or a gather at each step."""
+    windows = _windows_of(sweep)
+    if not sweep.regular or _is_plain(sweep) or windows.extent > windows.size:
+        return False
+    return windows.stride == 1 or (_is_forward(sweep) and windows.overlap >= 4)
 
 
 def _margin(sweep: Sweep) -> int:
@@ -286,6 +300,29 @@ def _shifted(shape: tuple[int, ...], sweep: Sweep) -> Pass:
         source = np.clip(cell, 0, sweep.size - 1)
         valid = bool((source == cell).all()) or source == cell
         steps.append(Step(functools.partial(read, offset, valid), [source], tap, valid))
+    return Pass([sweep], [where], steps)
+
+
+def _padded(shape: tuple[int, ...], sweep: Sweep) -> Pass:
+    inner, (stride, (terms,)) = shape[-1], sweep.tile(1)
+    offsets, span = [offset for offset, _ in terms], (sweep.count - 1) * stride + 1
+    before, after = -min(offsets), max(offsets) + span - sweep.size
+    where = quotient(lax.broadcasted_iota(jnp.int32, (1, sweep.count * inner), 1), inner)
+
+    def read(offset: int, array: jax.Array, fill: Value = None) -> jax.Array:
+        rows, pads = array.reshape(-1, sweep.size * inner), (before * inner, after * inner, 0)
+        # XLA merges the steps' equal copies into one.
+        rows = materialize(lax.pad(rows, jnp.asarray(fill or 0, rows.dtype), [(0, 0, 0), pads]))
+        cells = rows.reshape(len(rows), -1, inner)
+        cells = lax.slice_in_dim(cells, before + offset, before + offset + span, stride, 1)
+        return widen(cells).reshape(len(rows), -1)
+
+    steps = []
+    for offset, tap in terms:
+        cell = where * stride + offset
+        valid = (cell >= 0) & (cell < sweep.size)
+        source = jnp.clip(cell, 0, sweep.size - 1)
+        steps.append(Step(functools.partial(read, offset), [source], tap, valid))
     return Pass([sweep], [where], steps)
 
 
