@@ -47,12 +47,18 @@ def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
     shape = shape_of(cotangent, covers)
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
+        inner = gradient.shape[-1]
         for number, one in enumerate(passes.plan(gradient.shape, covers)):
             gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]
-            gradient = total(
-                s.read(gradient, 0) * share(problem, own, s.sources) for s in one.steps
-            )
+            if one.copies:
+                where = passes.along_row(own[0].count, inner)
+                shares = widen(gradient).reshape(-1, where.size) * share(problem, own, [where])
+                gradient = total(s.read(shares, 0) for s in one.steps)
+            else:
+                gradient = total(
+                    s.read(gradient, 0) * share(problem, own, s.sources) for s in one.steps
+                )
         return gradient
 
     def broadcast(axes: int, dtype: Any) -> jax.Array:

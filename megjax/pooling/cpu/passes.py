@@ -65,6 +65,7 @@ class Pass(NamedTuple):
     Attributes:
       clamps: with no fill, an invalid read gives another cell of the same window.
       branches: it pads, and LLVM vectorizes it only if the rest of its arithmetic is slight.
+      copies: it reads a copy, which takes in any arithmetic on the sources.
     """
 
     sweeps: Sequence[Any]
@@ -72,6 +73,7 @@ class Pass(NamedTuple):
     steps: list[Step]
     clamps: bool = False
     branches: bool = False
+    copies: bool = False
 
 
 def widen(values: jax.Array) -> jax.Array:
@@ -303,11 +305,16 @@ def _shifted(shape: tuple[int, ...], sweep: Sweep) -> Pass:
     return Pass([sweep], [where], steps)
 
 
+def along_row(cells: int, inner: int) -> Value:
+    """The cell of each value in a row."""
+    return quotient(lax.broadcasted_iota(jnp.int32, (1, cells * inner), 1), inner)
+
+
 def _padded(shape: tuple[int, ...], sweep: Sweep) -> Pass:
     inner, (stride, (terms,)) = shape[-1], sweep.tile(1)
     offsets, span = [offset for offset, _ in terms], (sweep.count - 1) * stride + 1
     before, after = -min(offsets), max(offsets) + span - sweep.size
-    where = quotient(lax.broadcasted_iota(jnp.int32, (1, sweep.count * inner), 1), inner)
+    where = along_row(sweep.count, inner)
 
     def read(offset: int, array: jax.Array, fill: Value = None) -> jax.Array:
         rows, pads = array.reshape(-1, sweep.size * inner), (before * inner, after * inner, 0)
@@ -323,7 +330,7 @@ def _padded(shape: tuple[int, ...], sweep: Sweep) -> Pass:
         valid = (cell >= 0) & (cell < sweep.size)
         source = jnp.clip(cell, 0, sweep.size - 1)
         steps.append(Step(functools.partial(read, offset), [source], tap, valid))
-    return Pass([sweep], [where], steps)
+    return Pass([sweep], [where], steps, copies=True)
 
 
 def tiled(
