@@ -183,7 +183,7 @@ def keep_rolled(value: jax.Array, step: jax.Array | None = None) -> jax.Array:
     if step is None and is_vector_row(length) and length <= _UNROLLED_INSTRUCTIONS // 3:
         return jnp.where(_shifts_out(length), value, jnp.zeros((), value.dtype))
     # Inlining simplifies the code once more, which would drop the lighter ballast too soon.
-    if step is not None and vector_of(length) and length < 6 * LANES:
+    if step is not None and vector_of(length) and length < 8 * LANES:
         return jnp.where(_hashes_to_odd(length, step), value, jnp.zeros((), value.dtype))
     return value
 
@@ -206,7 +206,7 @@ def _hashes_to_odd(length: int, step: jax.Array) -> jax.Array:
     # The unroller tries out a very short loop, and allows it more, but cannot count bits.
     instructions = _UNROLLED_INSTRUCTIONS * (4 if length <= LANES else 3) // 3
     ballast = lax.population_count(lane) | 1
-    for _ in range(instructions // (2 * length)):
+    for _ in range(max(instructions // (2 * length), 3)):
         ballast = lax.bitwise_xor(lax.mul(ballast, odd), even)
     return ballast != 2 * lane
 

@@ -22,17 +22,39 @@ def _transposes(problem: Problem) -> int:
     return 0 if problem.options.layout.channels_last else copies(problem)
 
 
-def _visits_few_pixels(problem: Problem) -> bool:
+def _pixels(problem: Problem) -> int:
+    extents = extents_of(problem)
+    return sum(math.prod(i) * p for i, p in zip(extents.images, extents.pixels, strict=True))
+
+
+def _visits(problem: Problem) -> int:
     """Going by a box of a tenth of the image, where the samples depend on its size."""
     extents, regions = extents_of(problem), problem.options
-    pixels = sum(math.prod(i) * p for i, p in zip(extents.images, extents.pixels, strict=True))
     per_box = math.prod(regions.output_size)
     if regions.loops_on_data:
         per_box = max(per_box, min(extents.pixels) // 10) * (4 if regions.alignment else 1)
     else:
         per_box *= 4 * math.prod(regions.alignment.samples)
+    return int(math.prod(extents.boxes) * per_box)
+
+
+def _visits_few_pixels(problem: Problem) -> bool:
+    extents, pixels = extents_of(problem), _pixels(problem)
     is_large = pixels * extents.channels * extents.dtype.itemsize > cpu.FRESH_PAGES_BYTES
-    return bool((2 if is_large else 8) * math.prod(extents.boxes) * per_box <= pixels)
+    return (2 if is_large else 8) * _visits(problem) <= pixels
+
+
+def _repays_padding(problem: Problem) -> bool:
+    channels = extents_of(problem).channels
+    # Half a vector does for reading, but LLVM would not inline the code that adds to one.
+    fewest = cpu.LANES // 2 + (not problem.call.like)
+    is_ragged = fewest <= channels < 6 * cpu.LANES and channels % cpu.LANES != 0
+    return is_ragged and _visits(problem) >= _pixels(problem)
+
+
+def _padded_copies(problem: Problem) -> int:
+    growth = loops.row_width("padded", problem) / extents_of(problem).channels
+    return float_copies(of_input=growth, of_output=growth * len(problem.results) + 1)(problem)
 
 
 def _has_few_samples(problem: Problem) -> bool:
@@ -50,15 +72,23 @@ def _in_loops(run: Callable[..., Any], *between: Algorithm) -> list[Algorithm]:
         # Strided reads are slow, but not as slow as transposing what no box looks at.
         Algorithm(
             "cpu_strided",
-            functools.partial(run, True),
+            functools.partial(run, "strided"),
             (on_cpu, cpu_loops.compiles_loops, channels_first),
             _visits_few_pixels,
             float_copies(of_output=2),
         ),
         *between,
+        # LLVM leaves a short row scalar unless it is whole vectors, which is several times slower.
+        Algorithm(
+            "cpu_padded",
+            functools.partial(run, "padded"),
+            (on_cpu, cpu_loops.compiles_loops),
+            _repays_padding,
+            _padded_copies,
+        ),
         Algorithm(
             "cpu_loops",
-            functools.partial(run, False),
+            functools.partial(run, "rows"),
             (on_cpu, cpu_loops.compiles_loops),
             workspace=_transposes,
         ),

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,24 @@ from megjax.roi import flat, xla
 from megjax.roi.bins import Bin, Loop, rolled_loop
 from megjax.roi.cpu.shared import all_bins, as_rows, bin_of
 from megjax.roi.options import extents_of
+
+# Where a pixel's channels are: in planes as they lie, in a row, or in a row of whole vectors.
+type Reading = Literal["strided", "rows", "padded"]
+
+
+def row_width(reading: Reading, problem: Problem) -> int:
+    channels = extents_of(problem).channels
+    return channels + (-channels % cpu.LANES if reading == "padded" else 0)
+
+
+def _rows(problem: Problem, array: jax.Array, width: int) -> jax.Array:
+    spare = width - extents_of(problem).channels
+    if not spare:
+        return as_rows(problem, array)
+    # One fusion both transposes and pads, which saves a copy.
+    array = flat.fold(problem, array)
+    array = array if problem.options.layout.channels_last else array.swapaxes(1, 2)
+    return jnp.pad(array.reshape(-1, array.shape[-1]), [(0, 0), (0, spare)])
 
 
 def _read_row(table: jax.Array, row: jax.Array) -> jax.Array:
@@ -74,11 +92,12 @@ def _levels(problem: Problem, rois: jax.Array) -> jax.Array:
 
 
 def pool(
-    reduce: Callable[..., list[Lanes]], strided: bool, problem: Problem, *operands: jax.Array
+    reduce: Callable[..., list[Lanes]], reading: Reading, problem: Problem, *operands: jax.Array
 ) -> list[jax.Array]:
     features, rois, _ = xla.split_operands(problem, operands)
     extents, levels = extents_of(problem), _levels(problem, rois)
-    shape = (problem.output.size // extents.channels, extents.channels)
+    width = row_width(reading, problem)
+    shape = (problem.output.size // extents.channels, width)
     results = [cpu.zeros(shape, result.dtype) for result in problem.results]
     for level, feature in enumerate(features):
 
@@ -88,18 +107,20 @@ def pool(
             def read(offset: jax.Array) -> Lanes:
                 return [_read_pixel(table, own, offset).astype(extents.wide)]
 
-            values = reduce(own, read, rolled_loop, [jnp.zeros(extents.channels, extents.wide)])
+            values = reduce(own, read, rolled_loop, [jnp.zeros(width, extents.wide)])
             return [
                 cpu_loops.write(result, cpu.keep_rolled(lanes[0], place), place)
                 for result, lanes in zip(results, values, strict=True)
             ]
 
-        table = flat.fold(problem, feature) if strided else as_rows(problem, feature)
+        table = (
+            flat.fold(problem, feature) if reading == "strided" else _rows(problem, feature, width)
+        )
         results = _each_bin(
             problem, rois, levels, level, functools.partial(pool_bin, table), results
         )
     return [
-        cpu.from_rows(rows, like, problem.options.layout)
+        cpu.from_rows(rows[:, : extents.channels], like, problem.options.layout)
         for rows, like in zip(results, problem.results, strict=True)
     ]
 
@@ -119,10 +140,11 @@ def maximum_then_cell(own: Bin, read: Read, loop: Loop, zeros: Lanes) -> list[La
 
 
 def spread(
-    strided: bool, problem: Problem, cotangent: jax.Array, rois: jax.Array
+    reading: Reading, problem: Problem, cotangent: jax.Array, rois: jax.Array
 ) -> list[jax.Array]:
-    extents, source = extents_of(problem), as_rows(problem, cotangent)
-    levels = _levels(problem, rois)
+    extents, levels = extents_of(problem), _levels(problem, rois)
+    width = row_width(reading, problem)
+    source = _rows(problem, cotangent, width)
 
     def spread_bin(own: Bin, place: jax.Array, sums: jax.Array) -> Any:
         def deposit(sums: jax.Array, offset: jax.Array, _: Value, shares: Lanes) -> jax.Array:
@@ -133,11 +155,13 @@ def spread(
         )
 
     def gradient(level: int, like: Spec) -> jax.Array:
-        zeros = flat.fold(problem, cpu.zeros(like.shape, extents.wide))
-        zeros = zeros if strided else zeros.reshape(-1, extents.channels)
+        if reading == "strided":
+            zeros = flat.fold(problem, cpu.zeros(like.shape, extents.wide))
+        else:
+            zeros = cpu.zeros((like.size // extents.channels, width), extents.wide)
         sums: jax.Array = _each_bin(problem, rois, levels, level, spread_bin, zeros)
-        if strided:
+        if reading == "strided":
             return sums.reshape(like.shape)
-        return cpu.from_rows(sums, like, problem.options.layout)
+        return cpu.from_rows(sums[:, : extents.channels], like, problem.options.layout)
 
     return list(itertools.starmap(gradient, enumerate(problem.results)))
