@@ -84,9 +84,13 @@ def _repays_electing(problem: Problem) -> bool:
         return not cpu.vector_of(channels)
     if sampling.interpolation == "nearest":
         return channels >= cpu.LANES and problem.output.nbytes > cpu.TRANSPOSED_BYTES
+    # A loop adds to such rows value by value.
+    is_ragged = not cpu.vector_of(channels)
+    if channels >= 2 * cpu.VECTOR_RUN or (is_ragged and channels > cpu.LANES // 2):
+        return True
     # A matrix often zooms in, so that most pixels lose.
     fewest = cpu.LANES if sampling.has_matrix else 2
-    return channels >= 2 * cpu.VECTOR_RUN or (channels >= fewest and pixels > 2**18)
+    return channels >= fewest and pixels > (2**17 if is_ragged else 2**18)
 
 
 def _loop_prefers_planes(problem: Problem) -> bool:
