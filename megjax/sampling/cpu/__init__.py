@@ -65,10 +65,16 @@ def _forward_prefers_planes(problem: Problem) -> bool:
 
 def _prefers_planes(problem: Problem) -> bool:
     """The backward repays transposing more, unless its three copies cause page faults."""
-    if _shares_cubic_weights(problem):
-        return False
     is_large = 3 * _values(problem) * problem.output.dtype.itemsize > cpu.FRESH_PAGES_BYTES
-    return _channels(problem) < cpu.VECTOR_RUN or is_large
+    return (_channels(problem) < cpu.VECTOR_RUN or is_large) and not _shares_cubic_weights(problem)
+
+
+def _coordinates_prefer_planes(problem: Problem) -> bool:
+    """Along rows, the partial sums of many corners can cause page faults too."""
+    scratch = _workspace("cpu_rows", coordinates_gradient.partial_sums, problem)
+    return _prefers_planes(problem) or (
+        _channels(problem) >= cpu.LANES and scratch > cpu.FRESH_PAGES_BYTES
+    )
 
 
 def _repays_electing(problem: Problem) -> bool:
@@ -176,7 +182,7 @@ COORDINATES_GRADIENT = [
         "cpu_planes",
         functools.partial(coordinates_gradient.gradient, False),
         _CHANNELS_FIRST,
-        suits=_prefers_planes,
+        suits=_coordinates_prefer_planes,
     ),
     _algorithm(
         "cpu_rows",
