@@ -82,7 +82,11 @@ def _along_runs(problem: Problem, array: jax.Array) -> jax.Array:
 
 def _suits_broadcast(problem: Problem) -> bool:
     run = _run(problem)[1]
-    return cpu.is_vector_row(run) or (run == 1 and problem.output.dtype.itemsize > 1)
+    if run > 1:
+        return cpu.is_vector_row(run)
+    # The general form divides, which for a power of two is only a shift.
+    count = _expanded(problem)[0][-1] if problem.output.ndim else 1
+    return count.bit_count() > 1 or (count <= 4 and problem.output.dtype.itemsize > 1)
 
 
 def _run(problem: Problem) -> tuple[int, int]:
