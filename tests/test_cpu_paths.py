@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import megjax
+from megjax.pooling import cpu as cpu_pooling
 from megjax.roi.cpu import arrays
 from megjax.sampling.cpu import coordinates_gradient, image_gradient
 from tests import oracle
@@ -114,6 +115,17 @@ def test_rows_are_read_from_a_padded_copy(layout, shape, window):
     with running_on("cpu", "cpu_passes"):
         case("max" + pool, layout, nasty(*shape), **window, return_indices=True).check()
         case("avg" + pool, layout, noise(*shape), **window).check()
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_large_batch_is_pooled_in_slabs_that_may_overlap(layout, monkeypatch):
+    monkeypatch.setattr(cpu_pooling, "FRESH_PAGES_BYTES", 0)
+    monkeypatch.setattr(cpu_pooling, "_SLAB_BYTES", 3000)
+    x, window = noise(7, 5, 9, 8), {"kernel_size": 5, "stride": 1, "padding": 2}
+    with running_on("cpu", "cpu_passes"):
+        assert "while" in jax.jit(partial(megjax.max_pool2d, **window)).lower(x).as_text()
+        case("max_pool2d", layout, x, **window, return_indices=True).check()
+        case("avg_pool2d", layout, x, **window).check()
 
 
 def test_a_max_gradient_in_half_precision_is_scattered_bit_for_bit():

@@ -7,16 +7,20 @@ from typing import Any
 import numpy as np
 
 from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu
-from megjax.core.cpu import LANES, TRANSPOSED_BYTES, VECTOR_RUN, is_ragged
+from megjax.core.cpu import FRESH_PAGES_BYTES, LANES, TRANSPOSED_BYTES, VECTOR_RUN, is_ragged
 from megjax.core.problem import Problem
 from megjax.pooling.cpu import backward, blocks, chunks, forward, passes
 from megjax.pooling.cpu.passes import MAX_REACH
+from megjax.pooling.cpu.slabs import in_slabs
 from megjax.pooling.folding import folded, inner_size
 from megjax.pooling.geometry import Covers
 from megjax.pooling.options import area, offset_dtype, overlap, windows_of
 
 # Up to this area, a float32 average of 8-bit values is close enough to be rounded exactly.
 _MAX_INTEGER_AREA = 256
+
+# Of what lies between the passes over one slab, which then stays in cache.
+_SLAB_BYTES = 2**22
 
 
 def _is_global(problem: Problem) -> bool:
@@ -27,17 +31,29 @@ def _stages(problem: Problem) -> list[tuple[list[chunks.Chunks], Any]]:
     return chunks.cut_all(forward.swept(windows_of(problem)), inner_size(problem))
 
 
+def _is_one_pass(problem: Problem) -> bool:
+    windows = windows_of(problem)
+    sweeps = [Covers(w) for w in windows] if problem.call.like else forward.swept(windows)
+    return passes.is_one_pass(sweeps, inner_size(problem))
+
+
 def _passes_workspace(problem: Problem) -> int:
     """What lies between two passes: the input, after the first."""
     windows, image = windows_of(problem), problem.primals[0]
-    sweeps = [Covers(w) for w in windows] if problem.call.like else forward.swept(windows)
-    if passes.is_one_pass(sweeps, inner_size(problem)):
+    if _is_one_pass(problem):
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
     shortening, last = ([], windows[0]) if problem.call.like else _stages(problem)[0]
     first = [*shortening, last][0]
     kept = max(image.size * first.count // first.size, problem.output.size)
     return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))
+
+
+def _slabs(problem: Problem) -> int:
+    """Copying the results costs less than the page faults of a large array between the passes."""
+    between = 0 if _is_one_pass(problem) else _passes_workspace(problem)
+    # The estimate includes a byte of offsets for each four.
+    return between // _SLAB_BYTES if between > 1.25 * FRESH_PAGES_BYTES else 1
 
 
 _SHORT_WINDOWS = needs(
@@ -70,7 +86,11 @@ _STRIDED_LINES = needs(
 def _in_passes(run: Any, *requires: Any, **properties: Any) -> Algorithm:
     # XLA's reduce_window is not vectorized, and reads a k x k window k * k times rather than 2 * k.
     return Algorithm(
-        "cpu_passes", folded(run), (on_cpu, *requires), workspace=_passes_workspace, **properties
+        "cpu_passes",
+        folded(in_slabs(run, _slabs)),
+        (on_cpu, *requires),
+        workspace=_passes_workspace,
+        **properties,
     )
 
 
