@@ -128,6 +128,14 @@ def test_a_large_batch_is_pooled_in_slabs_that_may_overlap(layout, monkeypatch):
         case("avg_pool2d", layout, x, **window).check()
 
 
+@pytest.mark.parametrize("window", [(3, 2, 1), (3, 3, 1), (2, 2, 0)])
+def test_rows_of_between_one_and_two_vectors_are_pooled(window):
+    options = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
+    with running_on("cpu", "cpu_passes"):
+        case("max_pool2d", "NHWC", nasty(2, 10, 7, 9), **options, return_indices=True).check()
+        case("avg_pool2d", "NHWC", noise(2, 10, 7, 9), **options).check()
+
+
 def test_a_max_gradient_in_half_precision_is_scattered_bit_for_bit():
     with running_on("cpu", "cpu_scatter"):
         case("max_pool2d", "NHWC", nasty(2, 3, 9, 11, dtype="bfloat16"), kernel_size=3).check()

@@ -7,7 +7,14 @@ from typing import Any
 import numpy as np
 
 from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu
-from megjax.core.cpu import FRESH_PAGES_BYTES, LANES, TRANSPOSED_BYTES, VECTOR_RUN, is_ragged
+from megjax.core.cpu import (
+    FRESH_PAGES_BYTES,
+    LANES,
+    TRANSPOSED_BYTES,
+    VECTOR_RUN,
+    is_ragged,
+    vector_of,
+)
 from megjax.core.problem import Problem
 from megjax.pooling.cpu import backward, blocks, chunks, forward, passes
 from megjax.pooling.cpu.passes import MAX_REACH
@@ -34,7 +41,7 @@ def _stages(problem: Problem) -> list[tuple[list[chunks.Chunks], Any]]:
 def _is_one_pass(problem: Problem) -> bool:
     windows = windows_of(problem)
     sweeps = [Covers(w) for w in windows] if problem.call.like else forward.swept(windows)
-    return passes.is_one_pass(sweeps, inner_size(problem))
+    return passes.is_one_pass(sweeps, inner_size(problem), problem.output.dtype)
 
 
 def _passes_workspace(problem: Problem) -> int:
@@ -151,9 +158,9 @@ def _is_sparse(problem: Problem) -> bool:
 
 
 def _passes_suit_max_backward(problem: Problem) -> bool:
-    if _is_sparse(problem):
-        return False
     inner, windows = inner_size(problem), overlap(windows_of(problem))
+    if _is_sparse(problem) or (LANES < inner < VECTOR_RUN and windows_of(problem)[-1].stride > 1):
+        return False
     # Offsets are bytes, so LLVM takes 16 channels at a time and leaves the rest to scalar code.
     has_remainder = VECTOR_RUN < inner < 4 * VECTOR_RUN and inner % VECTOR_RUN and 1 < windows <= 4
     is_scalar = (has_remainder and backward.scatters_in_place(problem)) or (
@@ -177,7 +184,9 @@ def _stretching_suits_max_backward(problem: Problem) -> bool:
     is_cheap = overlap(windows) <= 4 or problem.results[0].size >= 2**21
     has_long_lines = inner_size(problem) == 1 and len(windows) == 2 and windows[-1].size >= 96
     if not backward.scatters_in_place(problem):
-        return is_cheap and windows[-1].size * inner_size(problem) >= 64
+        inner = inner_size(problem)
+        is_vectorized = inner == 1 or inner >= VECTOR_RUN or vector_of(inner) is not None
+        return is_cheap and is_vectorized and windows[-1].size * inner >= 40
     longest_stride = 3 if problem.output.dtype.itemsize >= 4 else LANES
     return has_long_lines and is_cheap and windows[-1].stride <= longest_stride
 

@@ -48,7 +48,7 @@ def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
         inner = gradient.shape[-1]
-        for number, one in enumerate(passes.plan(gradient.shape, covers)):
+        for number, one in enumerate(passes.plan(gradient.shape, covers, cotangent.dtype)):
             gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]
             if one.copies:
@@ -90,7 +90,7 @@ def _route(
 
     Windows that agree on the row agree on the rest too, as each takes the first maximum in it.
     """
-    period, plan = cells, passes.plan(gradient.shape, covers)
+    period, plan = cells, passes.plan(gradient.shape, covers, gradient.dtype)
     for one in plan:
         period //= math.prod(cover.taps for cover in one.sweeps)
 
@@ -168,8 +168,10 @@ def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Arra
 
 
 def is_vectorized(problem: Problem, inner: int) -> bool:
-    last = windows_of(problem)[-1]
-    return passes.is_wide(windows_of(problem), inner) or (last.regular and last.stride == 1)
+    covers, last = [Covers(w) for w in windows_of(problem)], windows_of(problem)[-1]
+    return passes.is_wide(covers, inner, problem.output.dtype) or (
+        last.regular and last.stride == 1
+    )
 
 
 def _over_whole_planes(

@@ -48,7 +48,7 @@ def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
 
 def _plan(problem: Problem, x: jax.Array) -> list[passes.Pass]:
     windows = swept(windows_of(problem))
-    return passes.plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows)
+    return passes.plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows, x.dtype)
 
 
 def maximum(problem: Problem, x: jax.Array) -> jax.Array:

@@ -99,19 +99,25 @@ def _masked(valid: Value, values: jax.Array, fill: Value) -> jax.Array:
     return select(fill is None or valid, widen(values), fill)
 
 
-def is_wide(sweeps: Sequence[Sweep], inner: int) -> bool:
+def is_wide(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     """Whether a loop along the channels repays working out each pixel's sources."""
     windows = [_windows_of(sweep) for sweep in sweeps]
+    is_light = math.prod(sweep.reach for sweep in sweeps) <= _FUSED_STEPS and (
+        overlap(windows) <= (4 if all(map(_is_forward, sweeps)) else 1)
+    )
+    # Narrower values need a longer loop before LLVM vectorizes it.
+    if is_light and inner > LANES and dtype.itemsize >= 4:
+        return True
     if all(_is_plain(w) and w.overlap == 1 for w in windows):
         return inner in (LANES // 2, LANES) or inner >= VECTOR_RUN
     is_dense = len(windows) > 1 and overlap(windows) == _FUSED_STEPS
     return inner >= (3 * VECTOR_RUN if is_dense else VECTOR_RUN)
 
 
-def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
+def is_one_pass(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     if inner == 1 and len(sweeps) > 1 and _joins_rows(sweeps[-1]):
         return False
-    steps, wide = math.prod(sweep.reach for sweep in sweeps), is_wide(sweeps, inner)
+    steps, wide = math.prod(sweep.reach for sweep in sweeps), is_wide(sweeps, inner, dtype)
     if not all(map(_is_plain, sweeps)):
         return wide and steps <= _FUSED_STEPS
     strides = [sweep.stride for sweep in sweeps if isinstance(sweep, Windows)]
@@ -119,10 +125,10 @@ def is_one_pass(sweeps: Sequence[Sweep], inner: int) -> bool:
     return is_sparse or steps <= _FUSED_STEPS
 
 
-def plan(shape: Sequence[int], sweeps: Sequence[Sweep]) -> list[Pass]:
+def plan(shape: Sequence[int], sweeps: Sequence[Sweep], dtype: Any) -> list[Pass]:
     """The passes, outermost axis first. Each takes the last one's results as they are."""
-    shape, wide = list(shape), is_wide(sweeps, shape[-1])
-    if is_one_pass(sweeps, shape[-1]):
+    shape, wide = list(shape), is_wide(sweeps, shape[-1], dtype)
+    if is_one_pass(sweeps, shape[-1], dtype):
         reader = _gathered if wide and not all(map(_is_plain, sweeps)) else _sliced
         return [reader(tuple(shape), 1, sweeps)]
 
