@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu
+from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
 from megjax.core.cpu import (
     FRESH_PAGES_BYTES,
     LANES,
@@ -106,16 +106,22 @@ def _whole_planes(run: Any) -> Algorithm:
     return Algorithm("cpu_whole", folded(run), (on_cpu, _GLOBAL))
 
 
-def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = always) -> Algorithm:
+def _has_small_planes(problem: Problem) -> bool:
+    *others, last = windows_of(problem)
+    return len(others) < 2 and last.size <= (48 if last.regular else 24) and last.count <= 32
+
+
+def _has_uneven_row(problem: Problem) -> bool:
+    """Along such a row, each cell is a scalar load."""
+    *others, last = windows_of(problem)
+    return not others and not last.regular
+
+
+def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool]) -> Algorithm:
     """Transposes that stay in cache cost less than rows that hold only a few vectors."""
 
-    def has_small_planes(problem: Problem) -> bool:
-        *others, last = windows_of(problem)
-        is_small = (
-            len(others) < 2 and last.size <= (48 if last.regular else 24) and last.count <= 32
-        )
-        is_cached = 2**17 <= problem.primals[0].nbytes <= TRANSPOSED_BYTES
-        return is_small and is_cached and not _is_global(problem)
+    def is_cached(problem: Problem) -> bool:
+        return 2**17 <= problem.primals[0].nbytes <= TRANSPOSED_BYTES
 
     planar = needs(
         lambda p: inner_size(p) == 1 and blocks.block_of(p) >= VECTOR_RUN,
@@ -125,7 +131,7 @@ def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = alw
         "cpu_transposed",
         folded(blocks.transposed(run)),
         (on_cpu, planar, *requires),
-        lambda problem: has_small_planes(problem) and suits(problem),
+        lambda problem: is_cached(problem) and not _is_global(problem) and suits(problem),
         float_copies(of_input=2, of_output=2),
     )
 
@@ -133,7 +139,13 @@ def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool] = alw
 def _rereads_much(least: int, problem: Problem) -> bool:
     """Whether enough windows overlap to repay transposes, where a read takes little arithmetic."""
     windows = windows_of(problem)
-    return overlap(windows) >= (2 if windows[-1].size <= LANES else least)
+    least = 2 if windows[-1].size <= LANES else least
+    return _has_small_planes(problem) and overlap(windows) >= least
+
+
+def _offsets_repay_transposing(problem: Problem) -> bool:
+    """Long windows are read in chunks, which are vectorized along the row."""
+    return _has_small_planes(problem) or (_has_uneven_row(problem) and not _stages(problem)[0][0])
 
 
 def _passes_beat_reducing(problem: Problem) -> bool:
@@ -143,9 +155,10 @@ def _passes_beat_reducing(problem: Problem) -> bool:
     return not (is_adjacent and first.taps > 32)
 
 
-def _is_dense(problem: Problem) -> bool:
+def _has_dense_planes(problem: Problem) -> bool:
     windows = windows_of(problem)
-    return all(w.regular and w.stride == 1 for w in windows) and overlap(windows) <= 25
+    is_dense = all(w.regular and w.stride == 1 for w in windows) and overlap(windows) <= 25
+    return is_dense and _has_small_planes(problem)
 
 
 def _is_sparse(problem: Problem) -> bool:
@@ -200,7 +213,11 @@ MAX = [
     _in_passes(forward.maximum, _SHORT_WINDOWS, suits=_passes_beat_reducing),
 ]
 MAX_WITH_OFFSETS = [
-    _transposed(forward.maximum_with_offsets, _SHORT_WINDOWS),
+    _transposed(
+        forward.maximum_with_offsets,
+        _SHORT_WINDOWS,
+        suits=_offsets_repay_transposing,
+    ),
     _in_passes(forward.maximum_with_offsets, _SHORT_WINDOWS),
 ]
 AVERAGE = [
@@ -219,12 +236,14 @@ AVERAGE = [
     _in_passes(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY),
 ]
 AVERAGE_BACKWARD = [
-    _transposed(backward.average, _SHORT_OVERLAP, suits=partial(_rereads_much, 25)),
+    _transposed(
+        backward.average, _SHORT_OVERLAP, suits=lambda p: _rereads_much(25, p) or _has_uneven_row(p)
+    ),
     _whole_planes(backward.global_average),
     _in_passes(backward.average, _SHORT_OVERLAP),
 ]
 MAX_BACKWARD = [
-    _transposed(backward.maximum, _SHORT_OVERLAP, suits=_is_dense),
+    _transposed(backward.maximum, _SHORT_OVERLAP, suits=_has_dense_planes),
     _whole_planes(backward.global_maximum),
     _in_passes(backward.maximum, _SHORT_OVERLAP, suits=_passes_suit_max_backward),
     # With one channel a pass would gather scalars, whereas a broadcast is vectorized along rows.
