@@ -123,8 +123,9 @@ def test_a_large_batch_is_pooled_in_slabs_that_may_overlap(layout, monkeypatch):
     monkeypatch.setattr(cpu_pooling, "_SLAB_BYTES", 3000)
     x, window = noise(7, 5, 9, 8), {"kernel_size": 5, "stride": 1, "padding": 2}
     with running_on("cpu", "cpu_passes"):
-        assert "while" in jax.jit(partial(megjax.max_pool2d, **window)).lower(x).as_text()
-        case("max_pool2d", layout, x, **window, return_indices=True).check()
+        maximum = case("max_pool2d", layout, x, **window, return_indices=True)
+        assert "while" in jax.jit(lambda x: maximum(x)).lower(*maximum.arrays).as_text()
+        maximum.check()
         case("avg_pool2d", layout, x, **window).check()
 
 

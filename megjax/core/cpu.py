@@ -112,28 +112,32 @@ def scatter(
     return combine(table, rows, values.reshape(-1, 1, *table.shape[1:]), numbers, mode="drop")
 
 
+def in_runs[State](count: int, runs: int, step: Callable[..., State], state: State) -> State:
+    """Takes `count` items in about so many equal `runs`. The last may overlap the one before.
+
+    Args:
+      step: takes the state, the run's start, a function that cuts the run out of an array's first
+        axis, and which of its items are new.
+    """
+    length = math.ceil(count / runs)
+
+    def take_run(number: jax.Array, state: State) -> State:
+        start = jnp.minimum(number * length, count - length)
+        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
+        return step(state, start, lambda a: lax.dynamic_slice_in_dim(a, start, length), is_new)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(math.ceil(count / length)), take_run, state)
+
+
 def scatter_in_runs(
     table: jax.Array, count: int, runs: int, updates: Callable[..., tuple[jax.Array, jax.Array]]
 ) -> jax.Array:
     """`scatter`, with the updates of `count` items written out in `runs` that each stay in cache.
 
     Args:
-      updates: gives a run's rows and values, from a function that cuts the run out of an array's
-        first axis, and from which of its items are new. The last run may overlap the one before.
+      updates: gives a run's rows and values, from the last two arguments of a step of `in_runs`.
     """
-    length = math.ceil(count / runs)
-
-    def add_run(number: jax.Array, table: jax.Array) -> jax.Array:
-        start = jnp.minimum(number * length, count - length)
-        is_new = start + jnp.arange(length, dtype=jnp.int32) >= number * length
-        return scatter(
-            table, *updates(lambda array: lax.dynamic_slice_in_dim(array, start, length), is_new)
-        )
-
-    added: jax.Array = lax.fori_loop(
-        jnp.int32(0), jnp.int32(math.ceil(count / length)), add_run, table
-    )
-    return added
+    return in_runs(count, runs, lambda table, _, *run: scatter(table, *updates(*run)), table)
 
 
 def largest_divisor(number: int, limit: int) -> int:

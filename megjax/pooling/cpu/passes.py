@@ -242,7 +242,7 @@ def _chunked(shape: tuple[int, ...], axis: int, chunks: Chunks) -> Pass:
     if run >= VECTOR_RUN or not chunks.contiguous:
         return _gathered(shape, axis, [chunks])
     plane, window = positions((outer, chunks.windows.count))
-    part = quotient(lax.broadcasted_iota(jnp.int32, (1, 1, chunks.parts * run), 2), run)
+    part = along_row(chunks.parts, run)[None]
 
     def read(start: jax.Array, valid: Value, array: jax.Array, fill: Value = None) -> jax.Array:
         runs = take_runs(array.ravel(), start[..., 0], part.size, axis=start.ndim - 1)
