@@ -67,6 +67,7 @@ _SHORT_WINDOWS = needs(
     lambda p: all(last.reach <= MAX_REACH for _, last in _stages(p)),
     f"needs windows of at most {MAX_REACH} a side, or longer ones that overlap little",
 )
+_SCORABLE = needs(lambda p: area(windows_of(p)) <= 2**29, "needs windows of at most 2**29 cells")
 _GLOBAL = needs(
     lambda p: _is_global(p) and area(windows_of(p)) <= 2**24,
     "needs one window over the whole input",
@@ -216,9 +217,10 @@ MAX_WITH_OFFSETS = [
     _transposed(
         forward.maximum_with_offsets,
         _SHORT_WINDOWS,
+        _SCORABLE,
         suits=_offsets_repay_transposing,
     ),
-    _in_passes(forward.maximum_with_offsets, _SHORT_WINDOWS),
+    _in_passes(forward.maximum_with_offsets, _SHORT_WINDOWS, _SCORABLE),
 ]
 AVERAGE = [
     _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=partial(_rereads_much, 25)),

@@ -19,7 +19,14 @@ from megjax.pooling.cpu import passes
 from megjax.pooling.cpu.passes import shape_of, share, widen
 from megjax.pooling.geometry import Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
-from megjax.pooling.reductions import first_real_offset
+
+# The bits of the largest float32.
+_TOP_SCORE = 0x7F7FFFFF
+
+
+def _greatest(values: Sequence[jax.Array]) -> jax.Array:
+    """Ignores NaN, in one instruction a value where `maximum` takes five."""
+    return functools.reduce(lambda best, value: jnp.where(value > best, value, best), values)
 
 
 def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
@@ -30,10 +37,8 @@ def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
         values = [value * opaque for value in values]
     if one.branches or jnp.issubdtype(x.dtype, jnp.integer):
         return vectorized(functools.reduce(jnp.maximum, values).astype(x.dtype))
-    # Two instructions a value, where a float `maximum` takes five.
-    best = functools.reduce(lambda best, value: jnp.where(value > best, value, best), values)
     has_nan = functools.reduce(jnp.logical_or, (value != value for value in values))
-    return vectorized(jnp.where(has_nan, jnp.nan, best).astype(x.dtype))
+    return vectorized(jnp.where(has_nan, jnp.nan, _greatest(values)).astype(x.dtype))
 
 
 def is_global(windows: Sequence[Windows]) -> bool:
@@ -62,20 +67,16 @@ def _first_best(
     """The smallest offset of a source equal to `best`, given the offsets of earlier passes."""
     # In scalar code, working out the threshold would take unpredictable branches.
     run = best.shape[-1] if best.shape[-1] > 1 else best.shape[-2]
-    is_best, first = reaches(widen(best), one.branches or is_ragged(run)), jnp.int32(none)
-    if one.branches and offsets is None:
-        for step in reversed(one.steps):
-            first = jnp.where(is_best(step.read(x, lowest(x.dtype).item())), step.tap, first)
-        # Padding ties only in a window that holds nothing greater.
-        first = materialize(first.astype(offset_dtype(tuple(one.sweeps))))
-        return jnp.maximum(first, first_real_offset(tuple(one.sweeps), one.positions))
+    is_best = reaches(widen(best), one.branches or is_ragged(run))
+    # Offsets count down from here, as the bits of floats. A float maximum never becomes a branch,
+    # and LLVM would narrow known integers to bytes, and then repack each test to match.
+    top, scores = materialize(jnp.int32(_TOP_SCORE)), []
     for step in one.steps:
-        offset = step.tap if one.branches else select(step.valid, step.tap, none)
+        score = top - select(step.valid, step.tap, none)
         if offsets is not None:
-            earlier = step.read(offsets, none if one.branches else None).astype(jnp.int32)
-            offset = offset + earlier * math.prod(w.taps for w in one.sweeps)
-        first = jnp.minimum(first, jnp.where(is_best(step.read(x)), offset, none))
-    return first
+            score -= step.read(offsets).astype(jnp.int32) * math.prod(w.taps for w in one.sweeps)
+        scores.append(jnp.where(is_best(step.read(x)), score.view(jnp.float32), 0))
+    return _TOP_SCORE - _greatest(scores).view(jnp.int32)
 
 
 def maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:

@@ -108,7 +108,8 @@ def is_wide(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     # Narrower values need a longer loop before LLVM vectorizes it.
     if is_light and inner > LANES and dtype.itemsize >= 4:
         return True
-    if all(_is_plain(w) and w.overlap == 1 for w in windows):
+    hardly_overlaps = is_light and all(map(_is_forward, sweeps)) and overlap(windows) <= 2
+    if hardly_overlaps or all(_is_plain(w) and w.overlap == 1 for w in windows):
         return inner in (LANES // 2, LANES) or inner >= VECTOR_RUN
     is_dense = len(windows) > 1 and overlap(windows) == _FUSED_STEPS
     return inner >= (3 * VECTOR_RUN if is_dense else VECTOR_RUN)
