@@ -83,6 +83,17 @@ def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
     return vectorized(gradient.astype(cotangent.dtype)).reshape(shape)
 
 
+def _remainders(one: passes.Pass, period: int, offsets: jax.Array, dtype: Any) -> list[jax.Array]:
+    """For each step, a number that is below `period` where its source chose this row."""
+    # Subtracting this wraps any offset round to beyond all periods.
+    beyond = period * math.prod(cover.taps for cover in one.sweeps)
+    return [
+        step.read(offsets).astype(dtype)
+        - jnp.asarray(select(step.valid, step.tap * period, beyond)).astype(dtype)
+        for step in one.steps
+    ]
+
+
 def _route(
     covers: Sequence[Covers], cells: int, gradient: jax.Array, offsets: jax.Array
 ) -> jax.Array:
@@ -93,25 +104,17 @@ def _route(
     period, plan = cells, passes.plan(gradient.shape, covers, gradient.dtype)
     for one in plan:
         period //= math.prod(cover.taps for cover in one.sweeps)
-
-        def remainders(
-            offsets: jax.Array, steps: Any = one.steps, period: int = period
-        ) -> list[jax.Array]:
-            """Below `period` where this step's source chose this row."""
-            starts = (select(step.valid, step.tap * period, cells + 1) for step in steps)
-            return [
-                (step.read(offsets).astype(jnp.int32) - start).astype(jnp.uint32)
-                for step, start in zip(steps, starts, strict=True)
-            ]
-
-        pairs = zip(one.steps, remainders(offsets), strict=True)
+        pairs = zip(one.steps, _remainders(one, period, offsets, jnp.uint32), strict=True)
         gradient = total(
             jnp.where(remainder < period, step.read(gradient), 0) for step, remainder in pairs
         )
         # The barrier also keeps the two fusions from sharing their reads.
         if one is not plan[-1]:
             gradient, offsets = materialize((vectorized(gradient), offsets))
-            least = functools.reduce(jnp.minimum, remainders(offsets), jnp.uint32(period - 1))
+            # A vector holds four times as many bytes, but leaves as many more to scalar code.
+            in_bytes = offsets.dtype == jnp.uint8 and gradient.shape[-1] % (4 * LANES) == 0
+            remainders = _remainders(one, period, offsets, jnp.uint8 if in_bytes else jnp.uint32)
+            least = jnp.minimum(functools.reduce(jnp.minimum, remainders), period - 1)
             offsets = vectorized(least.astype(offsets.dtype))
     return gradient
 
