@@ -137,6 +137,13 @@ def test_rows_of_between_one_and_two_vectors_are_pooled(window):
         case("avg_pool2d", "NHWC", noise(2, 10, 7, 9), **options).check()
 
 
+@pytest.mark.parametrize("size", [(5, 5), (2, 42), (6, 42)])
+def test_a_max_gradient_is_routed_in_bytes_only_where_they_cannot_wrap_into_a_row(size):
+    window = {"kernel_size": size, "stride": (1, size[1] // 2), "padding": (1, 0)}
+    with running_on("cpu", "cpu_passes"):
+        case("max_pool2d", "NHWC", nasty(1, 32, 7, 64), **window).check()
+
+
 def test_a_max_gradient_in_half_precision_is_scattered_bit_for_bit():
     with running_on("cpu", "cpu_scatter"):
         case("max_pool2d", "NHWC", nasty(2, 3, 9, 11, dtype="bfloat16"), kernel_size=3).check()

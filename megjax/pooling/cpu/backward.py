@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.cpu import keep_rolled, materialize, reshaped, scatter, vectorized
+from megjax.core.cpu import LANES, keep_rolled, materialize, reshaped, scatter, vectorized
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, remainder, select, total
 from megjax.core.tables import positions
@@ -83,14 +83,14 @@ def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
     return vectorized(gradient.astype(cotangent.dtype)).reshape(shape)
 
 
-def _remainders(one: passes.Pass, period: int, offsets: jax.Array, dtype: Any) -> list[jax.Array]:
+def _remainders(
+    one: passes.Pass, cells: int, period: int, offsets: jax.Array, unsigned: Any = jnp.uint32
+) -> list[jax.Array]:
     """For each step, a number that is below `period` where its source chose this row."""
-    # Subtracting this wraps any offset round to beyond all periods.
-    beyond = period * math.prod(cover.taps for cover in one.sweeps)
+    starts = (select(step.valid, step.tap * period, cells + 1) for step in one.steps)
     return [
-        step.read(offsets).astype(dtype)
-        - jnp.asarray(select(step.valid, step.tap * period, beyond)).astype(dtype)
-        for step in one.steps
+        step.read(offsets).astype(unsigned) - jnp.asarray(start).astype(unsigned)
+        for step, start in zip(one.steps, starts, strict=True)
     ]
 
 
@@ -104,7 +104,7 @@ def _route(
     period, plan = cells, passes.plan(gradient.shape, covers, gradient.dtype)
     for one in plan:
         period //= math.prod(cover.taps for cover in one.sweeps)
-        pairs = zip(one.steps, _remainders(one, period, offsets, jnp.uint32), strict=True)
+        pairs = zip(one.steps, _remainders(one, cells, period, offsets), strict=True)
         gradient = total(
             jnp.where(remainder < period, step.read(gradient), 0) for step, remainder in pairs
         )
@@ -112,8 +112,9 @@ def _route(
         if one is not plan[-1]:
             gradient, offsets = materialize((vectorized(gradient), offsets))
             # A vector holds four times as many bytes, but leaves as many more to scalar code.
-            in_bytes = offsets.dtype == jnp.uint8 and gradient.shape[-1] % (4 * LANES) == 0
-            remainders = _remainders(one, period, offsets, jnp.uint8 if in_bytes else jnp.uint32)
+            in_bytes = cells + period < 2**8 and gradient.shape[-1] % (4 * LANES) == 0
+            unsigned = jnp.uint8 if in_bytes else jnp.uint32
+            remainders = _remainders(one, cells, period, offsets, unsigned)
             least = jnp.minimum(functools.reduce(jnp.minimum, remainders), period - 1)
             offsets = vectorized(least.astype(offsets.dtype))
     return gradient

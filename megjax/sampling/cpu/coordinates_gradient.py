@@ -17,7 +17,7 @@ from megjax.core.problem import Problem
 from megjax.core.scalars import Value, total
 from megjax.sampling import flat
 from megjax.sampling.cpu.footprints import Footprint, Read, all_sites
-from megjax.sampling.cpu.tables import Table, grid_shape
+from megjax.sampling.cpu.tables import Table, grid_shape, pixel_count
 
 # Of the partial sums in one pass, which then stay in cache.
 _PARTIAL_BYTES = 2**22
@@ -36,7 +36,7 @@ def gradient(
     pixels = _Pixels(table, x, cotangent, where)
     if not by_rows:
         rises = pixels.along_planes()
-    elif table.by_columns:
+    elif table.can_unroll:
         rises = pixels.along_columns()
     else:
         rises = pixels.along_rows()
@@ -159,7 +159,12 @@ def _lanes(table: Table) -> int | None:
     """How many partial sums to keep for each corner, if a row is whole vectors and they are few."""
     extents, channels = table.extents, table.extents.channels
     room = _PARTIAL_ROWS * channels * extents.dtype.itemsize // extents.wide.itemsize
-    for vector in cpu.LANES, cpu.LANES // 2:
+    # Up to here, writing the partial sums and adding them up costs more than working them out.
+    is_short = channels <= 2 * cpu.VECTOR_RUN
+    if is_short:
+        per_value = extents.wide.itemsize * pixel_count(table.problem)
+        room = min(room, cpu.FRESH_PAGES_BYTES // per_value)
+    for vector in (cpu.LANES, cpu.LANES // 2)[is_short:]:
         lanes = channels // cpu.largest_divisor(channels // vector, _UNROLLED_GATHERS)
         if channels % vector == 0 and len(table.corners) * lanes <= room:
             return lanes
@@ -169,7 +174,7 @@ def _lanes(table: Table) -> int | None:
 def partial_sums(table: Table) -> int:
     """How many values `along_rows` keeps for each pixel."""
     lanes = _lanes(table)
-    return len(table.corners) * (lanes + 1) if lanes else 0
+    return len(table.corners) * (lanes + 1) if lanes and not table.can_unroll else 0
 
 
 def _slopes(footprint: Footprint, dots: Sequence[jax.Array]) -> list[Any]:

@@ -202,8 +202,8 @@ class Footprint:
 
         @cache
         def index(group: int) -> jax.Array:
-            # This bound changes nothing, but gives each group of gathers an index of its own.
-            first = jnp.minimum(self.first.astype(jnp.uint32), np.uint32(2**32 - 2 - group))
+            # The bound changes nothing, but gives each group of gathers an index of its own.
+            first = jnp.minimum(self.first.astype(jnp.uint32), np.uint32(2**32 - 1 - group))
             return expand(first) + jnp.uint32(plane)
 
         def read(values: jax.Array, offset: int) -> jax.Array:

@@ -85,14 +85,14 @@ class Table:
         return 1 if self.by_rows else self.extents.channels
 
     @property
+    def can_unroll(self) -> bool:
+        """Whether one fusion may gather each corner of each channel apart."""
+        return self.extents.channels * len(self.corners) <= _UNROLLED
+
+    @property
     def by_columns(self) -> bool:
         """Whether its rows are too short for a vector, so that each channel is read apart."""
-        channels = self.extents.channels
-        return (
-            self.by_rows
-            and not cpu.is_vector_row(channels)
-            and channels * len(self.corners) <= _UNROLLED
-        )
+        return self.by_rows and not cpu.is_vector_row(self.extents.channels) and self.can_unroll
 
     @property
     def row(self) -> tuple[int, ...]:
