@@ -64,6 +64,11 @@ def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.gather(table, rows, numbers, (1, *table.shape[1:]), mode="promise_in_bounds")
 
 
+def take_after(table: jax.Array, rows: jax.Array, offset: int, farthest: int) -> jax.Array:
+    """`table[rows + offset]`. All offsets up to `farthest` share one index and one bounds check."""
+    return take(lax.slice_in_dim(table, offset, offset + len(table) - farthest), rows)
+
+
 def take_runs(table: jax.Array, starts: jax.Array, length: int, axis: int) -> jax.Array:
     """`table[start : start + length]` for each start, at `axis`. XLA clamps a run as a whole."""
     numbers = lax.GatherDimensionNumbers(tuple(range(axis, axis + table.ndim)), (), (0,))

@@ -73,6 +73,9 @@ class Windows:
     def start(self, window: Value) -> Value:
         return window * self.stride - self.before
 
+    def stop(self, window: Value) -> Value:
+        return self.start(window) + self.extent
+
     def source(self, window: Value, step: Value) -> Source:
         cell = self.start(window) + step * self.dilation
         if not self.padded:

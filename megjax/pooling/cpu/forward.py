@@ -51,9 +51,10 @@ def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
     return (Windows(cells, 1, cells, cells),) if is_global(windows) else windows
 
 
-def _plan(problem: Problem, x: jax.Array) -> list[passes.Pass]:
+def _plan(problem: Problem, x: jax.Array, compares: bool = True) -> list[passes.Pass]:
     windows = swept(windows_of(problem))
-    return passes.plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows, x.dtype)
+    shape = (x.shape[0], *(w.size for w in windows), x.shape[-1])
+    return passes.plan(shape, windows, x.dtype, compares)
 
 
 def maximum(problem: Problem, x: jax.Array) -> jax.Array:
@@ -95,7 +96,7 @@ def maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
 
 def average(problem: Problem, x: jax.Array) -> jax.Array:
     windows, wide, y = windows_of(problem), compute_dtype(x.dtype), x
-    for number, one in enumerate(_plan(problem, x)):
+    for number, one in enumerate(_plan(problem, x, compares=False)):
         y = vectorized(y) if number else y
         terms = (step.read(y, 0).astype(wide) for step in one.steps)
         y = total(terms) * share(problem, one.sweeps, one.positions)

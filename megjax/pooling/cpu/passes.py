@@ -22,13 +22,14 @@ from megjax.core.cpu import (
     is_ragged,
     largest_divisor,
     materialize,
-    take,
+    take_after,
     take_runs,
 )
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, compute_dtype, product, quotient, select
 from megjax.core.tables import positions
 from megjax.pooling.cpu.chunks import Chunks, cut_all
+from megjax.pooling.cpu.neighbours import Neighbours, as_neighbours
 from megjax.pooling.geometry import Covers, Source, Sweep, Windows
 from megjax.pooling.options import overlap
 
@@ -126,13 +127,21 @@ def is_one_pass(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     return is_sparse or steps <= _FUSED_STEPS
 
 
-def plan(shape: Sequence[int], sweeps: Sequence[Sweep], dtype: Any) -> list[Pass]:
-    """The passes, outermost axis first. Each takes the last one's results as they are."""
+def plan(
+    shape: Sequence[int], sweeps: Sequence[Sweep], dtype: Any, compares: bool = False
+) -> list[Pass]:
+    """The passes, outermost axis first. Each takes the last one's results as they are.
+
+    Args:
+      compares: they find maxima, so a cell may be read twice.
+    """
     shape, wide = list(shape), is_wide(sweeps, shape[-1], dtype)
+    gathered = functools.partial(_gathered, repeats=compares)
     if is_one_pass(sweeps, shape[-1], dtype):
-        reader = _gathered if wide and not all(map(_is_plain, sweeps)) else _sliced
+        reader = gathered if wide and not all(map(_is_plain, sweeps)) else _sliced
         return [reader(tuple(shape), 1, sweeps)]
 
+    compares_cells = compares and shape[-1] == 1
     passes, stages = [], cut_all(sweeps, shape[-1])
     shifts = not wide and len(sweeps) > 1 and _can_shift(stages[-1][1])
     for axis, (shortening, sweep) in enumerate(stages, 1):
@@ -140,17 +149,17 @@ def plan(shape: Sequence[int], sweeps: Sequence[Sweep], dtype: Any) -> list[Pass
             passes.append(_chunked(tuple(shape), axis, chunks))
             shape[axis] = chunks.count
         if shifts and axis == len(sweeps) - 1:
-            passes.append(_gathered(tuple(shape), axis, [sweep], _margin(sweeps[-1])))
+            passes.append(gathered(tuple(shape), axis, [sweep], _margin(sweeps[-1])))
         elif shifts and axis == len(sweeps):
             passes.append(_shifted(tuple(shape), sweep))
         elif axis == len(sweeps) and shape[-1] == 1 and _joins_rows(sweep):
             passes.append(_joined(math.prod(shape[:axis]), sweep))
-        elif axis == len(sweeps) and not wide and _repays_padding(sweep):
+        elif axis == len(sweeps) and not wide and _repays_padding(sweep, compares_cells):
             passes.append(_padded(tuple(shape), sweep))
         elif _is_plain(sweep) or (_is_forward(sweep) and math.prod(shape[axis + 1 :]) < VECTOR_RUN):
             passes.append(_sliced(tuple(shape), axis, [sweep]))
         else:
-            passes.append(_gathered(tuple(shape), axis, [sweep]))
+            passes.append(gathered(tuple(shape), axis, [sweep]))
         shape[axis] = sweep.count
     return passes
 
@@ -184,12 +193,16 @@ def _can_shift(sweep: Sweep) -> bool:
     return (windows.count - 1) * windows.stride < windows.size
 
 
-def _repays_padding(sweep: Sweep) -> bool:
+def _repays_padding(sweep: Sweep, compares_cells: bool) -> bool:
     """Whether a padded copy costs less than a branch or a gather at each step."""
     windows = _windows_of(sweep)
     if not sweep.regular or _is_plain(sweep) or windows.extent > windows.size:
         return False
-    return windows.stride == 1 or (_is_forward(sweep) and windows.overlap >= 4)
+    # LLVM peels off the padding at one end. With some at both, it compares in scalar code.
+    is_scalar = compares_cells and windows.before > 0 and windows.overhang > 0
+    return windows.stride == 1 or (
+        _is_forward(sweep) and windows.overlap >= (2 if is_scalar else 4)
+    )
 
 
 def _margin(sweep: Sweep) -> int:
@@ -198,7 +211,7 @@ def _margin(sweep: Sweep) -> int:
 
 
 def _steps(
-    sweeps: Sequence[Sweep], where: Sequence[Value]
+    sweeps: Sequence[Any], where: Sequence[Value]
 ) -> Iterator[tuple[tuple[int, ...], list[Source], Value, Value]]:
     for numbers in itertools.product(*(range(sweep.reach) for sweep in sweeps)):
         sources = [
@@ -210,7 +223,10 @@ def _steps(
         yield numbers, sources, tap, all_of(source.valid for source in sources)
 
 
-def _gathered(shape: tuple[int, ...], axis: int, sweeps: Sequence[Any], margin: int = 0) -> Pass:
+def _gathered(
+    shape: tuple[int, ...], axis: int, sweeps: Sequence[Any], margin: int = 0, repeats: bool = False
+) -> Pass:
+    """With `repeats`, a row may be read again in the place of padding, which saves a test."""
     stop, counts = axis + len(sweeps), [sweep.count for sweep in sweeps]
     outer, run = math.prod(shape[:axis]), math.prod(shape[stop:])
     if margin:
@@ -221,20 +237,32 @@ def _gathered(shape: tuple[int, ...], axis: int, sweeps: Sequence[Any], margin: 
     else:
         plane, *where = positions((outer, *counts))
 
-    def read(row: jax.Array, valid: Value, array: jax.Array, fill: Value = None) -> jax.Array:
-        return _masked(valid, take(array.reshape(-1, run), row[..., 0]), fill)
+    clamps = repeats and run > 1 and all(isinstance(s, Windows) and s.dilation == 1 for s in sweeps)
+    walks = sweeps if clamps else [as_neighbours(sweep) for sweep in sweeps]
+    sizes = [sweep.size for sweep in sweeps]
+
+    def offset_of(numbers: Sequence[int]) -> int:
+        pairs = zip(walks, numbers, strict=True)
+        return int(np.ravel_multi_index([n * isinstance(w, Neighbours) for w, n in pairs], sizes))
+
+    farthest = offset_of([sweep.reach - 1 for sweep in sweeps])
+
+    def read(
+        row: jax.Array, offset: int, valid: Value, array: jax.Array, fill: Value = None
+    ) -> jax.Array:
+        return _masked(
+            valid, take_after(array.reshape(-1, run), row[..., 0], offset, farthest), fill
+        )
 
     steps = []
-    for _, sources, tap, valid in _steps(sweeps, where):
+    for numbers, sources, tap, valid in _steps(walks, where):
         row = plane
-        for sweep, source in zip(sweeps, sources, strict=True):
-            row = row * sweep.size + source.position
-        steps.append(
-            Step(functools.partial(read, row, valid), [s.position for s in sources], tap, valid)
-        )
-    return Pass(
-        sweeps, where, steps, all(isinstance(s, Windows) and s.dilation == 1 for s in sweeps)
-    )
+        for walk, index, source in zip(walks, where, sources, strict=True):
+            own = walk.first(index) if isinstance(walk, Neighbours) else source.position
+            row = row * walk.size + own
+        reader = functools.partial(read, row, offset_of(numbers), valid)
+        steps.append(Step(reader, [s.position for s in sources], tap, valid))
+    return Pass(sweeps, where, steps, clamps)
 
 
 def _chunked(shape: tuple[int, ...], axis: int, chunks: Chunks) -> Pass:

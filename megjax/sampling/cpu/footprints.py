@@ -13,10 +13,9 @@ from typing import NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from megjax.core import scalars
-from megjax.core.cpu import Expand, materialize, take
+from megjax.core.cpu import Expand, materialize, take, take_after
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, product, select
 from megjax.core.stencil import Stencil, Tap
@@ -207,9 +206,7 @@ class Footprint:
             return expand(first) + jnp.uint32(plane)
 
         def read(values: jax.Array, offset: int) -> jax.Array:
-            # Equally long views share one bounds check.
-            view = lax.slice_in_dim(values, offset, offset + len(values) - farthest)
-            return take(view, index(next(numbers) // _GATHERS_PER_INDEX))
+            return take_after(values, index(next(numbers) // _GATHERS_PER_INDEX), offset, farthest)
 
         return read
 
