@@ -117,6 +117,27 @@ def test_rows_are_read_from_a_padded_copy(layout, shape, window):
         case("avg" + pool, layout, noise(*shape), **window).check()
 
 
+@pytest.mark.parametrize(
+    ("layout", "shape", "window"),
+    [
+        pytest.param("NCHW", (1, 3, 4, 5), (3, 1, 1, 1), marks=pytest.mark.quick),
+        ("NCHW", (2, 2, 7, 11), (3, 2, 1, 1)),
+        ("NCHW", (1, 3, 6, 7), (2, 1, 1, 2)),
+        ("NCHW", (1, 3, 4, 4), (2, 1, 0, 1)),
+        ("NWC", (3, 2, 9), (9, 1, 4, 1)),
+    ],
+)
+def test_reading_beyond_a_row_lets_nothing_in_from_its_neighbours(layout, shape, window):
+    options = dict(zip(("kernel_size", "stride", "padding", "dilation"), window, strict=True))
+    pool = f"_pool{len(shape) - 2}d"
+    with running_on("cpu", "cpu_overrunning"):
+        maximum = case("max" + pool, layout, nasty(*shape), **options, return_indices=True)
+        (record,) = megjax.explain(maximum, *maximum.arrays)
+        assert record.algorithm == "cpu_overrunning"
+        maximum.check()
+        case("avg" + pool, layout, nasty(*shape), **options).check()
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_a_large_batch_is_pooled_in_slabs_that_may_overlap(layout, monkeypatch):
     monkeypatch.setattr(cpu_pooling, "FRESH_PAGES_BYTES", 0)

@@ -1,9 +1,11 @@
 """Pooling on x86, as a few vectorized passes: the algorithms, and when each is used."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
 from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
@@ -13,14 +15,15 @@ from megjax.core.cpu import (
     TRANSPOSED_BYTES,
     VECTOR_RUN,
     is_ragged,
+    reshaped,
     vector_of,
 )
 from megjax.core.problem import Problem
-from megjax.pooling.cpu import backward, blocks, chunks, forward, passes
+from megjax.pooling.cpu import backward, blocks, chunks, forward, overruns, passes
 from megjax.pooling.cpu.passes import MAX_REACH
 from megjax.pooling.cpu.slabs import in_slabs
 from megjax.pooling.folding import folded, inner_size
-from megjax.pooling.geometry import Covers
+from megjax.pooling.geometry import Covers, Sweep
 from megjax.pooling.options import area, offset_dtype, overlap, windows_of
 
 # Up to this area, a float32 average of 8-bit values is close enough to be rounded exactly.
@@ -28,6 +31,13 @@ _MAX_INTEGER_AREA = 256
 
 # Of what lies between the passes over one slab, which then stays in cache.
 _SLAB_BYTES = 2**22
+
+
+def _folded(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
+    """`folded`, without the copy that a result of one channel would otherwise cost."""
+    return folded(
+        lambda *arguments: [reshaped(a, a.shape) for a in jax.tree.leaves(run(*arguments))]
+    )
 
 
 def _is_global(problem: Problem) -> bool:
@@ -38,10 +48,13 @@ def _stages(problem: Problem) -> list[tuple[list[chunks.Chunks], Any]]:
     return chunks.cut_all(forward.swept(windows_of(problem)), inner_size(problem))
 
 
-def _is_one_pass(problem: Problem) -> bool:
+def _sweeps(problem: Problem) -> Sequence[Sweep]:
     windows = windows_of(problem)
-    sweeps = [Covers(w) for w in windows] if problem.call.like else forward.swept(windows)
-    return passes.is_one_pass(sweeps, inner_size(problem), problem.output.dtype)
+    return [Covers(w) for w in windows] if problem.call.like else forward.swept(windows)
+
+
+def _is_one_pass(problem: Problem) -> bool:
+    return passes.is_one_pass(_sweeps(problem), inner_size(problem), problem.output.dtype)
 
 
 def _passes_workspace(problem: Problem) -> int:
@@ -95,16 +108,48 @@ def _in_passes(run: Any, *requires: Any, **properties: Any) -> Algorithm:
     # XLA's reduce_window is not vectorized, and reads a k x k window k * k times rather than 2 * k.
     return Algorithm(
         "cpu_passes",
-        folded(in_slabs(run, _slabs)),
+        _folded(in_slabs(run, _slabs)),
         (on_cpu, *requires),
         workspace=_passes_workspace,
         **properties,
     )
 
 
+def _overrunning(run: Any) -> Algorithm:
+    # With padding, `cpu_passes` takes a pass for each axis or a copy. This writes only the result.
+    fits = needs(
+        lambda p: overruns.fits(_sweeps(p)),
+        "needs small, even windows within the input, and for a gradient a stride of 1",
+    )
+    return Algorithm(
+        "cpu_overrunning",
+        _folded(overruns.patched(run)),
+        (on_cpu, fits),
+        _repays_patching,
+    )
+
+
+def _repays_patching(problem: Problem) -> bool:
+    """Whether passes would copy the input, have short rows, or write a large array between them."""
+    sweeps, windows, inner = _sweeps(problem), windows_of(problem), inner_size(problem)
+    image, last = problem.primals[0], windows[-1]
+    planes = image.size // (inner * math.prod(w.size for w in windows))
+    has_edges = bool(problem.call.like) or any(w.padded for w in windows)
+    if not has_edges or planes < 32 or image.size < 2**17 or image.dtype.itemsize == 1:
+        return False
+    if len(windows) == 1:
+        return inner <= LANES if last.stride == 1 else inner == 1 and last.overhang > 0
+    if inner > 1:
+        return False
+    if overruns.joins_plane(sweeps, inner):
+        return True
+    is_large = last.stride > 1 and _passes_workspace(problem) > TRANSPOSED_BYTES
+    return sweeps[-1].count >= 3 * LANES and (is_large or last.size != last.count * last.stride)
+
+
 def _whole_planes(run: Any) -> Algorithm:
     # One loop over a plane is long enough to vectorize, where one over its rows may not be.
-    return Algorithm("cpu_whole", folded(run), (on_cpu, _GLOBAL))
+    return Algorithm("cpu_whole", _folded(run), (on_cpu, _GLOBAL))
 
 
 def _has_small_planes(problem: Problem) -> bool:
@@ -130,7 +175,7 @@ def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool]) -> A
     )
     return Algorithm(
         "cpu_transposed",
-        folded(blocks.transposed(run)),
+        _folded(blocks.transposed(run)),
         (on_cpu, planar, *requires),
         lambda problem: is_cached(problem) and not _is_global(problem) and suits(problem),
         float_copies(of_input=2, of_output=2),
@@ -210,10 +255,12 @@ def _stretching_workspace(problem: Problem) -> int:
 
 
 MAX = [
+    _overrunning(forward.maximum),
     _transposed(forward.maximum, _SHORT_WINDOWS, suits=partial(_rereads_much, 49)),
     _in_passes(forward.maximum, _SHORT_WINDOWS, suits=_passes_beat_reducing),
 ]
 MAX_WITH_OFFSETS = [
+    _overrunning(forward.maximum_with_offsets),
     _transposed(
         forward.maximum_with_offsets,
         _SHORT_WINDOWS,
@@ -223,11 +270,12 @@ MAX_WITH_OFFSETS = [
     _in_passes(forward.maximum_with_offsets, _SHORT_WINDOWS, _SCORABLE),
 ]
 AVERAGE = [
+    _overrunning(forward.average),
     _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=partial(_rereads_much, 25)),
     # One reduction, with nothing written between the axes.
     Algorithm(
         "cpu_whole",
-        folded(forward.global_average),
+        _folded(forward.global_average),
         (
             on_cpu,
             _GLOBAL,
@@ -238,6 +286,7 @@ AVERAGE = [
     _in_passes(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY),
 ]
 AVERAGE_BACKWARD = [
+    _overrunning(backward.average),
     _transposed(
         backward.average, _SHORT_OVERLAP, suits=lambda p: _rereads_much(25, p) or _has_uneven_row(p)
     ),
@@ -245,13 +294,14 @@ AVERAGE_BACKWARD = [
     _in_passes(backward.average, _SHORT_OVERLAP),
 ]
 MAX_BACKWARD = [
+    _overrunning(backward.maximum),
     _transposed(backward.maximum, _SHORT_OVERLAP, suits=_has_dense_planes),
     _whole_planes(backward.global_maximum),
     _in_passes(backward.maximum, _SHORT_OVERLAP, suits=_passes_suit_max_backward),
     # With one channel a pass would gather scalars, whereas a broadcast is vectorized along rows.
     Algorithm(
         "cpu_tiled",
-        folded(backward.maximum_by_tiles),
+        _folded(backward.maximum_by_tiles),
         (on_cpu, _SMALL_TILES),
         suits=_tiles_suit_max_backward,
         workspace=float_copies(of_output=1.25),
@@ -259,7 +309,7 @@ MAX_BACKWARD = [
     # The same where the stride does not divide the input, so that tiles would need cropping.
     Algorithm(
         "cpu_stretched",
-        folded(backward.maximum_by_stretching),
+        _folded(backward.maximum_by_stretching),
         (on_cpu, _SHORT_OVERLAP, _STRIDED_LINES),
         suits=_stretching_suits_max_backward,
         workspace=_stretching_workspace,
@@ -267,7 +317,7 @@ MAX_BACKWARD = [
     # On one core, but it touches each cotangent once, whatever the window.
     Algorithm(
         "cpu_scatter",
-        folded(backward.maximum_by_scatter),
+        _folded(backward.maximum_by_scatter),
         (on_cpu,),
         workspace=float_copies(of_output=1),
     ),

@@ -14,7 +14,8 @@ from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, remainder, select, total
 from megjax.core.tables import positions
 from megjax.pooling.cpu import passes
-from megjax.pooling.cpu.passes import shape_of, share, widen
+from megjax.pooling.cpu.passes import Planner, shape_of, share
+from megjax.pooling.cpu.reads import Pass, along_row, tiled, widen
 from megjax.pooling.geometry import Covers
 from megjax.pooling.options import area, overlap, windows_of
 from megjax.pooling.reductions import plane_index
@@ -41,18 +42,18 @@ def can_stretch(problem: Problem) -> bool:
     return bool(others) and last.regular and 1 < last.stride <= _MAX_TILE
 
 
-def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
+def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan) -> jax.Array:
     windows, gradient = windows_of(problem), cotangent
     covers, last = [Covers(w) for w in windows], windows[-1]
     shape = shape_of(cotangent, covers)
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
         inner = gradient.shape[-1]
-        for number, one in enumerate(passes.plan(gradient.shape, covers, cotangent.dtype)):
+        for number, one in enumerate(plan(gradient.shape, covers, cotangent.dtype)):
             gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]
             if one.copies:
-                where = passes.along_row(own[0].count, inner)
+                where = along_row(own[0].count, inner)
                 shares = widen(gradient).reshape(-1, where.size) * share(problem, own, [where])
                 gradient = total(s.read(shares, 0) for s in one.steps)
             else:
@@ -64,7 +65,7 @@ def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
     def broadcast(axes: int, dtype: Any) -> jax.Array:
         where = positions(cotangent.shape[-1 - axes : -1])
         shares = widen(cotangent) * share(problem, windows[-axes:], where)
-        terms = passes.tiled(shares.shape, covers[-axes:], [shares], [0])
+        terms = tiled(shares.shape, covers[-axes:], [shares], [0])
         tiles = total(jnp.where(taps >= 0, values, 0) for (values,), taps in terms)
         return _untile(tiles.astype(dtype), (*shares.shape[: -1 - axes], *shape[-1 - axes :]), axes)
 
@@ -84,7 +85,7 @@ def average(problem: Problem, cotangent: jax.Array) -> jax.Array:
 
 
 def _remainders(
-    one: passes.Pass, cells: int, period: int, offsets: jax.Array, unsigned: Any = jnp.uint32
+    one: Pass, cells: int, period: int, offsets: jax.Array, unsigned: Any = jnp.uint32
 ) -> list[jax.Array]:
     """For each step, a number that is below `period` where its source chose this row."""
     starts = (select(step.valid, step.tap * period, cells + 1) for step in one.steps)
@@ -95,21 +96,25 @@ def _remainders(
 
 
 def _route(
-    covers: Sequence[Covers], cells: int, gradient: jax.Array, offsets: jax.Array
+    covers: Sequence[Covers],
+    cells: int,
+    gradient: jax.Array,
+    offsets: jax.Array,
+    plan: Planner = passes.plan,
 ) -> jax.Array:
     """Each pass moves cotangents to their winner's row, along with what is left of the offset.
 
     Windows that agree on the row agree on the rest too, as each takes the first maximum in it.
     """
-    period, plan = cells, passes.plan(gradient.shape, covers, gradient.dtype)
-    for one in plan:
+    period, every = cells, plan(gradient.shape, covers, gradient.dtype)
+    for one in every:
         period //= math.prod(cover.taps for cover in one.sweeps)
         pairs = zip(one.steps, _remainders(one, cells, period, offsets), strict=True)
         gradient = total(
             jnp.where(remainder < period, step.read(gradient), 0) for step, remainder in pairs
         )
         # The barrier also keeps the two fusions from sharing their reads.
-        if one is not plan[-1]:
+        if one is not every[-1]:
             gradient, offsets = materialize((vectorized(gradient), offsets))
             # A vector holds four times as many bytes, but leaves as many more to scalar code.
             in_bytes = cells + period < 2**8 and gradient.shape[-1] % (4 * LANES) == 0
@@ -120,9 +125,11 @@ def _route(
     return gradient
 
 
-def maximum(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
+def maximum(
+    problem: Problem, cotangent: jax.Array, offsets: jax.Array, plan: Planner = passes.plan
+) -> jax.Array:
     covers = [Covers(w) for w in windows_of(problem)]
-    gradient = _route(covers, area(windows_of(problem)), cotangent, offsets)
+    gradient = _route(covers, area(windows_of(problem)), cotangent, offsets, plan)
     return vectorized(gradient.astype(cotangent.dtype)).reshape(shape_of(cotangent, covers))
 
 
@@ -133,7 +140,7 @@ def maximum_by_stretching(problem: Problem, cotangent: jax.Array, offsets: jax.A
     columns = vectorized(remainder(offsets.astype(jnp.uint32), last.taps).astype(offsets.dtype))
 
     def stretched(values: jax.Array, fill: int, combine: Callable[..., jax.Array]) -> jax.Array:
-        terms = passes.tiled(cotangent.shape, [last], [values, columns], [fill, 0])
+        terms = tiled(cotangent.shape, [last], [values, columns], [fill, 0])
         chosen = (jnp.where(c.astype(jnp.int32) == taps, widen(v), fill) for (v, c), taps in terms)
         tiles = keep_rolled(functools.reduce(combine, chosen))
         return reshaped(tiles, (*cotangent.shape[:-2], -1))[..., :line]
@@ -145,7 +152,7 @@ def maximum_by_stretching(problem: Problem, cotangent: jax.Array, offsets: jax.A
 
 def maximum_by_tiles(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     covers = [Covers(w) for w in windows_of(problem)]
-    terms = passes.tiled(cotangent.shape, covers, [cotangent, offsets], [0, 0])
+    terms = tiled(cotangent.shape, covers, [cotangent, offsets], [0, 0])
     tiles = total(
         jnp.where(own.astype(jnp.int32) == taps, widen(values), 0) for (values, own), taps in terms
     )

@@ -16,7 +16,8 @@ from megjax.core.cpu import (
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, lowest, select, total
 from megjax.pooling.cpu import passes
-from megjax.pooling.cpu.passes import shape_of, share, widen
+from megjax.pooling.cpu.passes import Planner, shape_of, share
+from megjax.pooling.cpu.reads import Pass, widen
 from megjax.pooling.geometry import Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
 
@@ -29,7 +30,7 @@ def _greatest(values: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(lambda best, value: jnp.where(value > best, value, best), values)
 
 
-def _pass_maximum(one: passes.Pass, x: jax.Array) -> jax.Array:
+def _pass_maximum(one: Pass, x: jax.Array) -> jax.Array:
     values = [step.read(x, None if one.clamps else lowest(x.dtype).item()) for step in one.steps]
     if x.dtype == jnp.float16:
         # LLVM would otherwise narrow the comparisons to float16 again, which x86 does in software.
@@ -51,19 +52,19 @@ def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
     return (Windows(cells, 1, cells, cells),) if is_global(windows) else windows
 
 
-def _plan(problem: Problem, x: jax.Array, compares: bool = True) -> list[passes.Pass]:
+def _passes(problem: Problem, x: jax.Array, plan: Planner, compares: bool) -> list[Pass]:
     windows = swept(windows_of(problem))
-    shape = (x.shape[0], *(w.size for w in windows), x.shape[-1])
-    return passes.plan(shape, windows, x.dtype, compares)
+    return plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows, x.dtype, compares)
 
 
-def maximum(problem: Problem, x: jax.Array) -> jax.Array:
-    y = functools.reduce(lambda y, one: _pass_maximum(one, y), _plan(problem, x), x)
+def maximum(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.Array:
+    every = _passes(problem, x, plan, compares=True)
+    y = functools.reduce(lambda y, one: _pass_maximum(one, y), every, x)
     return y.reshape(shape_of(x, windows_of(problem)))
 
 
 def _first_best(
-    one: passes.Pass, x: jax.Array, best: jax.Array, offsets: jax.Array | None, none: int
+    one: Pass, x: jax.Array, best: jax.Array, offsets: jax.Array | None, none: int
 ) -> jax.Array:
     """The smallest offset of a source equal to `best`, given the offsets of earlier passes."""
     # In scalar code, working out the threshold would take unpredictable branches.
@@ -77,15 +78,20 @@ def _first_best(
         if offsets is not None:
             score -= step.read(offsets).astype(jnp.int32) * math.prod(w.taps for w in one.sweeps)
         scores.append(jnp.where(is_best(step.read(x)), score.view(jnp.float32), 0))
+    if offsets is not None:
+        # A chunk's maximum may be a cell that it only repeats, and its offset must still fit.
+        scores.append(jnp.broadcast_to((top - none).view(jnp.float32), best.shape))
     return _TOP_SCORE - _greatest(scores).view(jnp.int32)
 
 
-def maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
+def maximum_with_offsets(
+    problem: Problem, x: jax.Array, plan: Planner = passes.plan
+) -> list[jax.Array]:
     """A fusion has one result, so each pass finds its maximum, then where that came from."""
     windows = windows_of(problem)
     # Equality is safe only between values that are in memory, and so are not computed twice.
     y, offsets = materialize(x.ravel()), None
-    for one in _plan(problem, x):
+    for one in _passes(problem, x, plan, compares=True):
         # A barrier also keeps the two fusions from sharing their reads.
         y, best = materialize((y, _pass_maximum(one, y)))
         first = _first_best(one, y, best, offsets, none=area(windows))
@@ -94,9 +100,9 @@ def maximum_with_offsets(problem: Problem, x: jax.Array) -> list[jax.Array]:
     return [result.reshape(shape_of(x, windows)) for result in (y, offsets)]
 
 
-def average(problem: Problem, x: jax.Array) -> jax.Array:
+def average(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.Array:
     windows, wide, y = windows_of(problem), compute_dtype(x.dtype), x
-    for number, one in enumerate(_plan(problem, x, compares=False)):
+    for number, one in enumerate(_passes(problem, x, plan, compares=False)):
         y = vectorized(y) if number else y
         terms = (step.read(y, 0).astype(wide) for step in one.steps)
         y = total(terms) * share(problem, one.sweeps, one.positions)
