@@ -165,6 +165,11 @@ def test_a_max_gradient_is_routed_in_bytes_only_where_they_cannot_wrap_into_a_ro
         case("max_pool2d", "NHWC", nasty(1, 32, 7, 64), **window).check()
 
 
+def test_a_max_gradient_of_crowded_windows_is_scattered_across_the_planes():
+    with running_on("cpu", "cpu_scatter"):
+        case("max_pool2d", "NCHW", nasty(9, 8, 8, 9), kernel_size=9, stride=1, padding=4).check()
+
+
 def test_a_max_gradient_in_half_precision_is_scattered_bit_for_bit():
     with running_on("cpu", "cpu_scatter"):
         case("max_pool2d", "NHWC", nasty(2, 3, 9, 11, dtype="bfloat16"), kernel_size=3).check()

@@ -13,7 +13,7 @@ from megjax.core.cpu import LANES, keep_rolled, materialize, reshaped, scatter, 
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, remainder, select, total
 from megjax.core.tables import positions
-from megjax.pooling.cpu import passes
+from megjax.pooling.cpu import blocks, passes
 from megjax.pooling.cpu.passes import Planner, shape_of, share
 from megjax.pooling.cpu.reads import Pass, along_row, tiled, widen
 from megjax.pooling.geometry import Covers
@@ -22,6 +22,9 @@ from megjax.pooling.reductions import plane_index
 
 # Each cell of a tile has an entry in a constant table.
 _MAX_TILE = 256
+
+# Windows over one cell.
+_CROWDED = 64
 
 
 def _untile(tiles: jax.Array, shape: Sequence[int], axes: int) -> jax.Array:
@@ -167,9 +170,15 @@ def scatters_in_place(problem: Problem) -> bool:
 def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Array) -> jax.Array:
     windows = windows_of(problem)
     shape = shape_of(cotangent, [Covers(w) for w in windows])
-    plane, *where, lane = positions(cotangent.shape, trailing=0)
-    pixel = plane * math.prod(shape[1:-1]) + plane_index(windows, where, offsets)
-    cell, dtype = pixel * shape[-1] + lane, cotangent.dtype
+    pixels, dtype = math.prod(shape[1:-1]), cotangent.dtype
+    if shape[-1] == 1 and overlap(windows) >= _CROWDED and (block := blocks.block_of(problem)):
+        # Neighbouring windows then mostly choose one cell, and adding to it twice in a row stalls.
+        cotangent, offsets = (blocks.interleaved(array, block) for array in (cotangent, offsets))
+        outer, *where, lane = positions(cotangent.shape, trailing=0)
+        cell = (outer * block + lane) * pixels + plane_index(windows, where, offsets)
+    else:
+        outer, *where, lane = positions(cotangent.shape, trailing=0)
+        cell = (outer * pixels + plane_index(windows, where, offsets)) * shape[-1] + lane
     if scatters_in_place(problem) and dtype.itemsize == 2:
         # XLA would widen the whole gradient. Each cell gets one term, so its bits will do.
         bits = scatter(jnp.zeros(math.prod(shape), jnp.uint16), cell, cotangent.view(jnp.uint16))

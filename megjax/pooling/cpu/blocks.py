@@ -19,18 +19,20 @@ def block_of(problem: Problem) -> int:
     return 0 if planes % LANES else LANES * largest_divisor(planes // LANES, MAX_BLOCK // LANES)
 
 
+def interleaved(planes: jax.Array, block: int) -> jax.Array:
+    """Makes each `block` planes the channels of one image."""
+    swapped = swap_last_axes(planes.reshape(len(planes) // block, block, -1))
+    return swapped.reshape(-1, *planes.shape[1:-1], block)
+
+
 def transposed(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
     """Takes and returns folded arrays with one channel."""
 
     def adapted(problem: Problem, *operands: jax.Array) -> list[jax.Array]:
         block = block_of(problem)
-        interleaved = (
-            swap_last_axes(a.reshape(len(a) // block, block, -1)).reshape(-1, *a.shape[1:-1], block)
-            for a in operands
-        )
         return [
             swap_last_axes(a.reshape(len(a), -1, block)).reshape(-1, *a.shape[1:-1], 1)
-            for a in jax.tree.leaves(run(problem, *interleaved))
+            for a in jax.tree.leaves(run(problem, *(interleaved(a, block) for a in operands)))
         ]
 
     return adapted

@@ -21,7 +21,7 @@ from megjax.roi.options import extents_of
 from megjax.roi.spans import Samples
 
 # About how many indices are worked out together, and then stay in cache.
-_RUN = 2**19
+_RUN = 2**15
 
 
 class _Tabulated(Samples):
@@ -66,7 +66,10 @@ def scatter_to_cells(
 
     def updates(cut: Callable[..., jax.Array], is_new: jax.Array) -> tuple[jax.Array, jax.Array]:
         image, values, cell = map(cut, per_box)
-        channel = positions(cell.shape, trailing=0)[2 if last else 1]
+        if not last:
+            # Neighbouring bins often choose one cell, and adding to it twice in a row stalls.
+            values, cell = map(cpu.swap_last_axes, (values, cell))
+        channel = jnp.arange(extents.channels, dtype=jnp.int32)
         if last:
             index = (image * bins.pixels + cell) * extents.channels + channel
         else:
