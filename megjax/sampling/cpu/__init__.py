@@ -58,7 +58,10 @@ def _forward_prefers_planes(problem: Problem) -> bool:
         return False
     channels, extents = _channels(problem), extents_of(problem)
     is_short = channels < cpu.VECTOR_RUN and channels != cpu.LANES
-    is_light = problem.options.interpolation == "nearest" and extents.dtype.itemsize >= 4
+    is_ragged = channels < 3 * cpu.VECTOR_RUN and not cpu.vector_of(channels)
+    # Each transpose is also one more step for the threads to be woken for.
+    is_little = problem.options.interpolation == "nearest" or _values(problem) <= 2**19
+    is_light = (is_little or is_ragged) and extents.dtype.itemsize >= 4
     is_large = _values(problem) * extents.wide.itemsize > cpu.TRANSPOSED_BYTES
     return is_short or is_light or is_large or _cells(problem) > 4 * pixel_count(problem)
 
