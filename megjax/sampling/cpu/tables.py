@@ -140,9 +140,11 @@ class Table:
         if not self.margin:
             return self.flatten(x)
         pixel, inside = self._sources(positions(self.sizes, trailing=0))
-        values = cpu.take(self.flatten(x), self._starts(self.extents.image_pixels) + pixel.ravel())
+        # Stored, or each value would divide to find its cell.
+        pixel = cpu.materialize(pixel).ravel()
+        values = cpu.take(self.flatten(x), self._starts(self.extents.image_pixels) + pixel)
         if inside is not True:
-            inside = inside.reshape(-1, *[1] * self.by_rows)
+            inside = cpu.materialize(inside).reshape(-1, *[1] * self.by_rows)
         values = select(inside, values.astype(self.extents.wide), self.fill)
         return cpu.reshaped(values, self.shape)
 
