@@ -208,6 +208,10 @@ class Covers:
 type Sweep = Windows | Covers
 
 
+def windows_behind(sweep: Sweep) -> Windows:
+    return sweep.windows if isinstance(sweep, Covers) else sweep
+
+
 def _longest_bin(size: int, count: int) -> int:
     return -(-(size + count - math.gcd(size, count)) // count)
 

@@ -142,7 +142,8 @@ def _repays_patching(problem: Problem) -> bool:
     if inner > 1:
         return False
     if overruns.joins_plane(sweeps, inner):
-        return True
+        # In half precision each of the extra reads is also a conversion.
+        return image.dtype.itemsize > 2 or image.size <= 2**10 * planes
     is_large = last.stride > 1 and _passes_workspace(problem) > TRANSPOSED_BYTES
     return sweeps[-1].count >= 3 * LANES and (is_large or last.size != last.count * last.stride)
 

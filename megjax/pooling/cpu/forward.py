@@ -16,6 +16,7 @@ from megjax.core.cpu import (
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, lowest, select, total
 from megjax.pooling.cpu import passes
+from megjax.pooling.cpu.chunks import Chunks
 from megjax.pooling.cpu.passes import Planner, shape_of, share
 from megjax.pooling.cpu.reads import Pass, widen
 from megjax.pooling.geometry import Windows
@@ -78,7 +79,7 @@ def _first_best(
         if offsets is not None:
             score -= step.read(offsets).astype(jnp.int32) * math.prod(w.taps for w in one.sweeps)
         scores.append(jnp.where(is_best(step.read(x)), score.view(jnp.float32), 0))
-    if offsets is not None:
+    if isinstance(one.sweeps[0], Chunks):
         # A chunk's maximum may be a cell that it only repeats, and its offset must still fit.
         scores.append(jnp.broadcast_to((top - none).view(jnp.float32), best.shape))
     return _TOP_SCORE - _greatest(scores).view(jnp.int32)

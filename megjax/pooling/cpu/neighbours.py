@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from megjax.core.scalars import Value, clip, minimum
-from megjax.pooling.geometry import Covers, Source, Sweep, Windows
+from megjax.pooling.geometry import Covers, Source, Sweep, Windows, windows_behind
 
 # Up to this many positions are tried while tracing, to find the steps that need no test.
 _TRIED_POSITIONS = 2**16
@@ -53,6 +53,5 @@ class Neighbours:
 
 def as_neighbours(sweep: Any) -> Any:
     """The sweep itself, if its sources are not a run that fits in the axis."""
-    windows = sweep.windows if isinstance(sweep, Covers) else sweep
-    is_run = isinstance(windows, Windows) and windows.dilation == 1 and sweep.reach <= sweep.size
-    return Neighbours(sweep) if is_run else sweep
+    is_run = isinstance(sweep, Windows | Covers) and windows_behind(sweep).dilation == 1
+    return Neighbours(sweep) if is_run and sweep.reach <= sweep.size else sweep

@@ -19,7 +19,7 @@ from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, clip
 from megjax.core.tables import positions
 from megjax.pooling.cpu.reads import Pass, Step, masked
-from megjax.pooling.geometry import Covers, Source, Sweep
+from megjax.pooling.geometry import Source, Sweep, windows_behind
 
 # With more, unaligned loads cost more than a pass for each axis.
 _MAX_STEPS = 12
@@ -31,7 +31,7 @@ _WHOLE_PLANE = 2**13
 def fits(sweeps: Sequence[Sweep]) -> bool:
     """Whether there are few steps, each a shift by less than a plane."""
     for sweep in sweeps:
-        windows = sweep.windows if isinstance(sweep, Covers) else sweep
+        windows = windows_behind(sweep)
         is_shift = windows.regular and (windows is sweep or windows.stride == 1)
         if not is_shift or windows.extent > sweep.size:
             return False

@@ -18,7 +18,7 @@ from megjax.core.scalars import Value, compute_dtype, product
 from megjax.pooling.cpu import reads
 from megjax.pooling.cpu.chunks import cut_all
 from megjax.pooling.cpu.reads import Pass
-from megjax.pooling.geometry import Covers, Sweep, Windows
+from megjax.pooling.geometry import Covers, Sweep, Windows, windows_behind
 from megjax.pooling.options import overlap
 
 # A pass is unrolled, so a longer one compiles slowly and runs out of registers.
@@ -47,7 +47,7 @@ def share(problem: Problem, windows: Sequence[Windows], where: Sequence[Value]) 
 
 def is_wide(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     """Whether a loop along the channels repays working out each pixel's sources."""
-    windows = [_windows_of(sweep) for sweep in sweeps]
+    windows = [windows_behind(sweep) for sweep in sweeps]
     is_light = math.prod(sweep.reach for sweep in sweeps) <= _FUSED_STEPS and (
         overlap(windows) <= (4 if all(map(_is_forward, sweeps)) else 1)
     )
@@ -109,10 +109,6 @@ def plan(
     return passes
 
 
-def _windows_of(sweep: Sweep) -> Windows:
-    return sweep.windows if isinstance(sweep, Covers) else sweep
-
-
 def _is_forward(sweep: Sweep) -> bool:
     return isinstance(sweep, Windows) and sweep.regular
 
@@ -130,7 +126,7 @@ def _joins_rows(sweep: Sweep) -> bool:
 
 def _can_shift(sweep: Sweep) -> bool:
     """Whether each step is one shift of all rows laid end to end."""
-    windows = _windows_of(sweep)
+    windows = windows_behind(sweep)
     if not sweep.regular or _is_plain(sweep):
         return False
     if isinstance(sweep, Covers):
@@ -140,7 +136,7 @@ def _can_shift(sweep: Sweep) -> bool:
 
 def _repays_padding(sweep: Sweep, compares_cells: bool) -> bool:
     """Whether a padded copy costs less than a branch or a gather at each step."""
-    windows = _windows_of(sweep)
+    windows = windows_behind(sweep)
     if not sweep.regular or _is_plain(sweep) or windows.extent > windows.size:
         return False
     # LLVM peels off the padding at one end. With some at both, it compares in scalar code.
