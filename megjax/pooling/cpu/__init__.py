@@ -126,14 +126,26 @@ def _overrunning(run: Any) -> Algorithm:
         _folded(overruns.patched(run)),
         (on_cpu, fits),
         _repays_patching,
+        _patching_workspace,
     )
+
+
+def _planes(problem: Problem) -> int:
+    """Or images, if the channels are last."""
+    cells = math.prod(w.size for w in windows_of(problem))
+    return int(problem.primals[0].size // (inner_size(problem) * cells))
+
+
+def _patching_workspace(problem: Problem) -> int:
+    """The two planes that are done again, their results, and what lies between their passes."""
+    of_all = float_copies(of_input=1, of_output=1)(problem) + _passes_workspace(problem)
+    return 2 * of_all // max(_planes(problem), 2)
 
 
 def _repays_patching(problem: Problem) -> bool:
     """Whether passes would copy the input, have short rows, or write a large array between them."""
     sweeps, windows, inner = _sweeps(problem), windows_of(problem), inner_size(problem)
-    image, last = problem.primals[0], windows[-1]
-    planes = image.size // (inner * math.prod(w.size for w in windows))
+    image, last, planes = problem.primals[0], windows[-1], _planes(problem)
     has_edges = bool(problem.call.like) or any(w.padded for w in windows)
     if not has_edges or planes < 32 or image.size < 2**17 or image.dtype.itemsize == 1:
         return False
