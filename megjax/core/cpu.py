@@ -64,9 +64,9 @@ def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     return lax.gather(table, rows, numbers, (1, *table.shape[1:]), mode="promise_in_bounds")
 
 
-def take_after(table: jax.Array, rows: jax.Array, offset: int, farthest: int) -> jax.Array:
-    """`table[rows + offset]`. All offsets up to `farthest` share one index and one bounds check."""
-    return take(lax.slice_in_dim(table, offset, offset + len(table) - farthest), rows)
+def view_after(table: jax.Array, offset: int, farthest: int) -> jax.Array:
+    """`table[offset:]`, equally long up to `farthest`, so that gathers share one bounds check."""
+    return lax.slice_in_dim(table, offset, offset + len(table) - farthest)
 
 
 def take_runs(table: jax.Array, starts: jax.Array, length: int, axis: int) -> jax.Array:

@@ -9,11 +9,17 @@ import jax
 import jax.numpy as jnp
 
 from megjax.core.problem import Problem
-from megjax.pooling.options import spatial_axes
+from megjax.pooling.options import spatial_axes, windows_of
 
 
 def inner_size(problem: Problem) -> int:
     return math.prod(problem.output.shape[spatial_axes(problem)[-1] + 1 :])
+
+
+def outer_size(problem: Problem) -> int:
+    """How many planes there are, or images if the channels are last."""
+    windows = math.prod(w.count for w in windows_of(problem))
+    return int(problem.output.size // (windows * inner_size(problem)))
 
 
 def folded(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:

@@ -1,6 +1,5 @@
 """Pooling on x86, as a few vectorized passes: the algorithms, and when each is used."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ from megjax.core.problem import Problem
 from megjax.pooling.cpu import backward, blocks, chunks, forward, overruns, passes
 from megjax.pooling.cpu.passes import MAX_REACH
 from megjax.pooling.cpu.slabs import in_slabs
-from megjax.pooling.folding import folded, inner_size
+from megjax.pooling.folding import folded, inner_size, outer_size
 from megjax.pooling.geometry import Covers, Sweep
 from megjax.pooling.options import area, offset_dtype, overlap, windows_of
 
@@ -130,22 +129,16 @@ def _overrunning(run: Any) -> Algorithm:
     )
 
 
-def _planes(problem: Problem) -> int:
-    """Or images, if the channels are last."""
-    cells = math.prod(w.size for w in windows_of(problem))
-    return int(problem.primals[0].size // (inner_size(problem) * cells))
-
-
 def _patching_workspace(problem: Problem) -> int:
     """The two planes that are done again, their results, and what lies between their passes."""
     of_all = float_copies(of_input=1, of_output=1)(problem) + _passes_workspace(problem)
-    return 2 * of_all // max(_planes(problem), 2)
+    return 2 * of_all // max(outer_size(problem), 2)
 
 
 def _repays_patching(problem: Problem) -> bool:
     """Whether passes would copy the input, have short rows, or write a large array between them."""
     sweeps, windows, inner = _sweeps(problem), windows_of(problem), inner_size(problem)
-    image, last, planes = problem.primals[0], windows[-1], _planes(problem)
+    image, last, planes = problem.primals[0], windows[-1], outer_size(problem)
     has_edges = bool(problem.call.like) or any(w.padded for w in windows)
     if not has_edges or planes < 32 or image.size < 2**17 or image.dtype.itemsize == 1:
         return False

@@ -1,6 +1,5 @@
 """Runs an algorithm on blocks of interleaved planes, so that its loops go across the planes."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,14 +7,14 @@ import jax
 
 from megjax.core.cpu import LANES, largest_divisor, swap_last_axes
 from megjax.core.problem import Problem
-from megjax.pooling.options import windows_of
+from megjax.pooling.folding import outer_size
 
 MAX_BLOCK = 64
 
 
 def block_of(problem: Problem) -> int:
     """How many planes to interleave, or 0 if no whole number of vectors will do."""
-    planes = problem.output.size // math.prod(w.count for w in windows_of(problem))
+    planes = outer_size(problem)
     return 0 if planes % LANES else LANES * largest_divisor(planes // LANES, MAX_BLOCK // LANES)
 
 

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from megjax.core.cpu import materialize, take_runs
+from megjax.core.cpu import materialize, take_runs, view_after
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, clip
 from megjax.core.tables import positions
@@ -98,9 +98,7 @@ def _plan(
     def read(
         row: jax.Array, shift: int, valid: Value, array: jax.Array, fill: Value = None
     ) -> jax.Array:
-        cells = array.reshape(-1, inner)
-        # Equally long views share one bounds check.
-        view = cells[shift - nearest : len(cells) - (farthest - shift)].ravel()
+        view = view_after(array.reshape(-1, inner), shift - nearest, farthest - nearest).ravel()
         start = (row[..., 0] * math.prod(sizes) + nearest) * inner
         runs = take_runs(view, start, span * inner, start.ndim).reshape(*start.shape, span, inner)
         runs = lax.slice_in_dim(runs, 0, span, stride, start.ndim)

@@ -19,8 +19,9 @@ from megjax.core.cpu import (
     VECTOR_RUN,
     largest_divisor,
     materialize,
-    take_after,
+    take,
     take_runs,
+    view_after,
 )
 from megjax.core.scalars import Value, all_of, quotient, select
 from megjax.core.tables import positions
@@ -120,9 +121,8 @@ def gathered(
     def read(
         row: jax.Array, offset: int, valid: Value, array: jax.Array, fill: Value = None
     ) -> jax.Array:
-        return masked(
-            valid, take_after(array.reshape(-1, run), row[..., 0], offset, farthest), fill
-        )
+        view = view_after(array.reshape(-1, run), offset, farthest)
+        return masked(valid, take(view, row[..., 0]), fill)
 
     steps = []
     for numbers, sources, tap, valid in _steps(walks, where):

@@ -66,13 +66,12 @@ def scatter_to_cells(
 
     def updates(cut: Callable[..., jax.Array], is_new: jax.Array) -> tuple[jax.Array, jax.Array]:
         image, values, cell = map(cut, per_box)
-        if not last:
-            # Neighbouring bins often choose one cell, and adding to it twice in a row stalls.
-            values, cell = map(cpu.swap_last_axes, (values, cell))
         channel = jnp.arange(extents.channels, dtype=jnp.int32)
         if last:
             index = (image * bins.pixels + cell) * extents.channels + channel
         else:
+            # Neighbouring bins often choose one cell, and adding to it twice in a row stalls.
+            values, cell = map(cpu.swap_last_axes, (values, cell))
             index = (image * extents.channels + channel) * bins.pixels + cell
         counts = (cell >= 0) & is_new[:, None, None]
         return jnp.where(counts, index, -1), values.astype(extents.wide)

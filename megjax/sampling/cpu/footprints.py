@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from megjax.core import scalars
-from megjax.core.cpu import Expand, materialize, take, take_after
+from megjax.core.cpu import Expand, materialize, take, view_after
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, product, select
 from megjax.core.stencil import Stencil, Tap
@@ -206,7 +206,8 @@ class Footprint:
             return expand(first) + jnp.uint32(plane)
 
         def read(values: jax.Array, offset: int) -> jax.Array:
-            return take_after(values, index(next(numbers) // _GATHERS_PER_INDEX), offset, farthest)
+            view = view_after(values, offset, farthest)
+            return take(view, index(next(numbers) // _GATHERS_PER_INDEX))
 
         return read
 
