@@ -1,7 +1,6 @@
 """Compiled loops, which take one bin at a time."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -15,7 +14,8 @@ from megjax.core.scalars import Lanes, Value, quotient, remainder
 from megjax.core.stencil import Read, Stencil
 from megjax.roi import flat, xla
 from megjax.roi.bins import Bin, Loop, rolled_loop
-from megjax.roi.cpu.shared import all_bins, as_rows, bin_of
+from megjax.roi.cpu.merged import Lists
+from megjax.roi.cpu.shared import as_rows, bin_of
 from megjax.roi.options import extents_of
 
 # Where a pixel's channels are: in planes as they lie, in a row, or in a row of whole vectors.
@@ -60,65 +60,57 @@ def _add_to_pixel(table: jax.Array, own: Bin, offset: jax.Array, share: jax.Arra
 
 
 def _each_bin(
-    problem: Problem,
-    rois: jax.Array,
-    levels: jax.Array,
-    level: int,
-    body: Callable[[Bin, jax.Array, Any], Any],
-    state: Any,
+    problem: Problem, rois: jax.Array, body: Callable[[int, Bin, jax.Array, Any], Any], state: Any
 ) -> Any:
-    """One compiled loop over the bins of one level's boxes. `body` also gets the flat index."""
-    rows, columns = problem.options.output_size
+    """One compiled loop over all bins. `body` also gets the level, and the bin's flat index."""
+    regions = problem.options
+    rows, columns = regions.output_size
     boxes, first_images = flat.fold_boxes(problem, rois), flat.first_images(problem)
 
-    def of_box(number: jax.Array, state: Any) -> Any:
+    def of_box(number: jax.Array, carried: tuple[Any, Lists | None]) -> Any:
         box = [cpu_loops.read(boxes, number, entry) for entry in range(5)]
         first = None if first_images is None else cpu_loops.read(first_images, number)
+        bin_at = functools.partial(bin_of, problem, box, first_images=first)
+        corner, (state, lists) = bin_at([jnp.int32(0)] * 2), carried
+        lists = lists and lists.refilled(bin_at, rows)
 
-        def of_bin(place: jax.Array, state: Any) -> Any:
+        def of_bin(level: int, place: jax.Array, state: Any) -> Any:
             index = quotient(place, columns), remainder(place, columns)
-            own = bin_of(problem, box, index, first, level)
-            return body(own, number * (rows * columns) + place, state)
+            own = lists.in_place_of(corner, index, rows) if lists else bin_at(index, level=level)
+            return body(level, own, number * (rows * columns) + place, state)
 
-        count = jnp.where(cpu_loops.read(levels, number) == level, rows * columns, 0)
-        return lax.fori_loop(jnp.int32(0), jnp.int32(count), of_bin, state)
+        for level in range(len(regions.scales)):
+            count = jnp.int32(jnp.where(corner.level == level, rows * columns, 0))
+            state = lax.fori_loop(jnp.int32(0), count, functools.partial(of_bin, level), state)
+        return state, lists
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(len(boxes)), of_box, state)
-
-
-def _levels(problem: Problem, rois: jax.Array) -> jax.Array:
-    bins = all_bins(problem, rois, [jnp.int32(0)] * 2)
-    return cpu.materialize(jnp.broadcast_to(bins.level, bins.image.shape))
+    lists = Lists.empty(problem) if regions.alignment and regions.mode != "max" else None
+    return lax.fori_loop(jnp.int32(0), jnp.int32(len(boxes)), of_box, (state, lists))[0]
 
 
 def pool(
     reduce: Callable[..., list[Lanes]], reading: Reading, problem: Problem, *operands: jax.Array
 ) -> list[jax.Array]:
     features, rois, _ = xla.split_operands(problem, operands)
-    extents, levels = extents_of(problem), _levels(problem, rois)
-    width = row_width(reading, problem)
+    extents, width = extents_of(problem), row_width(reading, problem)
+    tables = [
+        flat.fold(problem, feature) if reading == "strided" else _rows(problem, feature, width)
+        for feature in features
+    ]
+
+    def pool_bin(level: int, own: Bin, place: jax.Array, results: list[jax.Array]) -> Any:
+        def read(offset: jax.Array) -> Lanes:
+            return [_read_pixel(tables[level], own, offset).astype(extents.wide)]
+
+        values = reduce(own, read, rolled_loop, [jnp.zeros(width, extents.wide)])
+        return [
+            cpu_loops.write(result, cpu.keep_rolled(lanes[0], place), place)
+            for result, lanes in zip(results, values, strict=True)
+        ]
+
     shape = (problem.output.size // extents.channels, width)
-    results = [cpu.zeros(shape, result.dtype) for result in problem.results]
-    for level, feature in enumerate(features):
-
-        def pool_bin(
-            table: jax.Array, own: Bin, place: jax.Array, results: list[jax.Array]
-        ) -> list[jax.Array]:
-            def read(offset: jax.Array) -> Lanes:
-                return [_read_pixel(table, own, offset).astype(extents.wide)]
-
-            values = reduce(own, read, rolled_loop, [jnp.zeros(width, extents.wide)])
-            return [
-                cpu_loops.write(result, cpu.keep_rolled(lanes[0], place), place)
-                for result, lanes in zip(results, values, strict=True)
-            ]
-
-        table = (
-            flat.fold(problem, feature) if reading == "strided" else _rows(problem, feature, width)
-        )
-        results = _each_bin(
-            problem, rois, levels, level, functools.partial(pool_bin, table), results
-        )
+    zeros = [cpu.zeros(shape, result.dtype) for result in problem.results]
+    results = _each_bin(problem, rois, pool_bin, zeros)
     return [
         cpu.from_rows(rows[:, : extents.channels], like, problem.options.layout)
         for rows, like in zip(results, problem.results, strict=True)
@@ -142,26 +134,26 @@ def maximum_then_cell(own: Bin, read: Read, loop: Loop, zeros: Lanes) -> list[La
 def spread(
     reading: Reading, problem: Problem, cotangent: jax.Array, rois: jax.Array
 ) -> list[jax.Array]:
-    extents, levels = extents_of(problem), _levels(problem, rois)
-    width = row_width(reading, problem)
+    extents, width = extents_of(problem), row_width(reading, problem)
     source = _rows(problem, cotangent, width)
 
-    def spread_bin(own: Bin, place: jax.Array, sums: jax.Array) -> Any:
+    def spread_bin(level: int, own: Bin, place: jax.Array, sums: list[jax.Array]) -> Any:
         def deposit(sums: jax.Array, offset: jax.Array, _: Value, shares: Lanes) -> jax.Array:
             return _add_to_pixel(sums, own, offset, shares[0])
 
-        return own.spread(
-            deposit, rolled_loop, sums, [_read_row(source, place).astype(extents.wide)]
-        )
+        shares = [_read_row(source, place).astype(extents.wide)]
+        added = own.spread(deposit, rolled_loop, sums[level], shares)
+        return [*sums[:level], added, *sums[level + 1 :]]
 
-    def gradient(level: int, like: Spec) -> jax.Array:
+    def zeros(like: Spec) -> jax.Array:
         if reading == "strided":
-            zeros = flat.fold(problem, cpu.zeros(like.shape, extents.wide))
-        else:
-            zeros = cpu.zeros((like.size // extents.channels, width), extents.wide)
-        sums: jax.Array = _each_bin(problem, rois, levels, level, spread_bin, zeros)
+            return flat.fold(problem, cpu.zeros(like.shape, extents.wide))
+        return cpu.zeros((like.size // extents.channels, width), extents.wide)
+
+    def gradient(sums: jax.Array, like: Spec) -> jax.Array:
         if reading == "strided":
             return sums.reshape(like.shape)
         return cpu.from_rows(sums[:, : extents.channels], like, problem.options.layout)
 
-    return list(itertools.starmap(gradient, enumerate(problem.results)))
+    sums = _each_bin(problem, rois, spread_bin, list(map(zeros, problem.results)))
+    return list(map(gradient, sums, problem.results))
