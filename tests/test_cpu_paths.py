@@ -242,3 +242,26 @@ def test_integers_round_up_from_a_half_and_no_sooner(dtype, sign):
     x = np.array([[[[0, sign]]]], dtype)
     positions = np.float32([[[[np.nextafter(np.float32(0.5), np.float32(0)), 0], [0.5, 0]]]])
     assert megjax.remap(x, positions).ravel().tolist() == [0, sign]
+
+
+@pytest.mark.parametrize(("layout", "channels"), [("NCHW", 1), ("NHWC", 3), ("NCHW", 4)])
+def test_roi_pool_finds_the_first_maximum_of_bins_of_several_runs(layout, channels):
+    x = nasty(3, channels, 9, 43)[1:]
+    x[1] = np.nan_to_num(x[1], posinf=1)
+    rois = boxes() * np.float32([1, 4, 1, 4, 1])
+    with running_on("cpu", "cpu_runs"):
+        case("roi_pool", layout, x, rois, output_size=2).check()
+
+
+@pytest.mark.parametrize("ratio", [0, (3, 0), 5])
+def test_merged_taps_add_up_to_the_samples_of_roi_align(ratio):
+    # The whole image fills the lists, and its samples at whole positions have taps of no weight.
+    rois = np.r_[boxes(), np.float32([[0, 0, 0, 11, 9], [1, 0, 0, 8, 8]])]
+    x = noise(2, 3, 9, 11)
+    options = {"output_size": (2, 4), "sampling_ratio": ratio, "aligned": True}
+    with running_on("cpu", "cpu_loops"):
+        case("roi_align", "NHWC", x, rois, **options).check_input_gradient()
+        x[1, :, 8], x[1, :, :, 8] = np.nan, np.inf
+        case("roi_align", "NHWC", x, rois[-1:], **options | {"sampling_ratio": 0}).check(
+            gradients=False
+        )

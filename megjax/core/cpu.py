@@ -276,10 +276,12 @@ def from_rows(rows: jax.Array, like: Spec, layout: Layout) -> jax.Array:
     return reshaped(rows, like.shape)
 
 
-def reaches(best: jax.Array, stored: bool = False) -> Callable[[jax.Array], jax.Array]:
+def reaches(
+    best: jax.Array, settle: Callable[[jax.Array], jax.Array]
+) -> Callable[[jax.Array], jax.Array]:
     """A test for being the maximum, NaN included, in one comparison with the float just below it.
 
-    With `stored`, that float is computed in a fusion of its own.
+    `settle` is applied to that float, to decide how it is compiled.
     """
     if jnp.issubdtype(best.dtype, jnp.integer):
         return lambda value: value == best
@@ -287,5 +289,5 @@ def reaches(best: jax.Array, stored: bool = False) -> Callable[[jax.Array], jax.
     # Below minus infinity this gives NaN, which everything reaches. Subnormals compare as zero.
     below = jnp.where(bits < 0, bits + 1, bits - 1).view(best.dtype)
     below = jnp.where(best != best, jnp.inf, jnp.where(abs(best) < tiny, -tiny, below))
-    below = materialize(below) if stored else below
+    below = settle(below)
     return lambda value: ~(value <= below)

@@ -70,7 +70,7 @@ def _first_best(
     """The smallest offset of a source equal to `best`, given the offsets of earlier passes."""
     # In scalar code, working out the threshold would take unpredictable branches.
     run = best.shape[-1] if best.shape[-1] > 1 else best.shape[-2]
-    is_best = reaches(widen(best), one.branches or is_ragged(run))
+    is_best = reaches(widen(best), materialize if one.branches or is_ragged(run) else lambda b: b)
     # Offsets count down from here, as the bits of floats. A float maximum never becomes a branch,
     # and LLVM would narrow known integers to bytes, and then repack each test to match.
     top, scores = materialize(jnp.int32(_TOP_SCORE)), []

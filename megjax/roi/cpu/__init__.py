@@ -13,7 +13,7 @@ from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
 from megjax.core.problem import Problem
 from megjax.roi import xla
 from megjax.roi.bins import UNROLLED_SAMPLES, Bin
-from megjax.roi.cpu import arrays, loops
+from megjax.roi.cpu import arrays, loops, maxima
 from megjax.roi.options import Regions, extents_of
 
 
@@ -38,18 +38,33 @@ def _visits(problem: Problem) -> int:
     return int(math.prod(extents.boxes) * per_box)
 
 
+def _has_ragged_rows(problem: Problem) -> bool:
+    channels = extents_of(problem).channels
+    return channels < 6 * cpu.LANES and not cpu.vector_of(channels)
+
+
+def _scalar_cost(problem: Problem) -> int:
+    """Roughly what one value costs in scalar code: a sum, a maximum, or that and its place."""
+    return 1 if problem.options.mode != "max" else 2 * len(problem.results)
+
+
 def _visits_few_pixels(problem: Problem) -> bool:
     extents, pixels = extents_of(problem), _pixels(problem)
+    if extents.channels == 1:
+        return False
+    if extents.channels < 3 * cpu.LANES and _has_ragged_rows(problem):
+        return _scalar_cost(problem) * _visits(problem) <= 2 * pixels
     is_large = pixels * extents.channels * extents.dtype.itemsize > cpu.FRESH_PAGES_BYTES
     return (2 if is_large else 8) * _visits(problem) <= pixels
 
 
 def _repays_padding(problem: Problem) -> bool:
-    channels = extents_of(problem).channels
-    # Half a vector does for reading, but LLVM would not inline the code that adds to one.
-    fewest = cpu.LANES // 2 + (not problem.call.like)
-    is_ragged = fewest <= channels < 6 * cpu.LANES and channels % cpu.LANES != 0
-    return is_ragged and _visits(problem) >= _pixels(problem)
+    """Planes are copied anyway, so padding them costs less."""
+    work = _scalar_cost(problem) * _visits(problem)
+    copies = _pixels(problem) * (2 if problem.options.layout.channels_last else 0.5)
+    # Half a vector helps only the search for a maximum's place.
+    fewest = 2 if _scalar_cost(problem) > 2 else cpu.LANES // 2
+    return extents_of(problem).channels >= fewest and _has_ragged_rows(problem) and work >= copies
 
 
 def _padded_copies(problem: Problem) -> int:
@@ -95,26 +110,51 @@ def _in_loops(run: Callable[..., Any], *between: Algorithm) -> list[Algorithm]:
     ]
 
 
-def pooling(reduce: Callable[..., Any], aligns: bool) -> list[Algorithm]:
-    if reduce is not Bin.maximum_with_choice:
-        few_samples = needs(
-            _has_few_samples,
-            f"needs one level, and a fixed sampling ratio of at most {UNROLLED_SAMPLES}",
-        )
-        # On every core, and with no sums kept in memory.
-        gather = functools.partial(arrays.pool, reduce)
-        gathers = [Algorithm("cpu_gather", gather, (on_cpu, few_samples), workspace=_transposes)]
-        return _in_loops(functools.partial(loops.pool, reduce), *gathers * aligns)
-    if aligns:
-        return _in_loops(functools.partial(loops.pool, reduce))
-    sweeps = functools.partial(xla.pool, loops.maximum_then_cell)
-    return [
-        *_in_loops(functools.partial(loops.pool, loops.maximum_then_cell)),
-        # Where loops are not compiled, two vectorized sweeps still beat the general one.
-        Algorithm(
-            "cpu_two_sweeps", sweeps, (on_cpu,), workspace=float_copies(of_input=1, of_output=2)
+def _has_wide_bins(problem: Problem) -> bool:
+    """Merging the lanes of each bin must be repaid. Going by a box of a third of the width."""
+    extents, (_, columns) = extents_of(problem), problem.options.output_size
+    return bool(extents.sizes[0][1] >= 4 * (extents.channels + 1) * columns)
+
+
+def _in_runs(with_cell: bool) -> Algorithm:
+    """Several pixels fill the vectors that a few channels would not."""
+    fits = needs(
+        lambda p: (
+            extents_of(p).channels <= cpu.LANES // 2
+            and extents_of(p).sizes[0][1] >= maxima.RUN
+            and p.operands[0].size < 2**31
         ),
-    ]
+        f"needs up to {cpu.LANES // 2} channels, a width from {maxima.RUN}, and under 2**31 values",
+    )
+    run = functools.partial(loops.pool, functools.partial(maxima.by_runs, with_cell), "runs")
+    rules = on_cpu, cpu_loops.compiles_loops, fits
+    return Algorithm("cpu_runs", run, rules, _has_wide_bins, _transposes)
+
+
+def pooling(reduce: Callable[..., Any], aligns: bool) -> list[Algorithm]:
+    in_loops = functools.partial(loops.pool, reduce)
+    if reduce is Bin.maximum_with_choice and not aligns:
+        sweeps = functools.partial(xla.pool, maxima.by_pixels)
+        return [
+            *_in_loops(functools.partial(loops.pool, maxima.by_pixels), _in_runs(True)),
+            # Where loops are not compiled, two vectorized sweeps still beat the general one.
+            Algorithm(
+                "cpu_two_sweeps", sweeps, (on_cpu,), workspace=float_copies(of_input=1, of_output=2)
+            ),
+        ]
+    if reduce is Bin.maximum and not aligns:
+        return _in_loops(in_loops, _in_runs(False))
+    if reduce is Bin.maximum_with_choice or not aligns:
+        return _in_loops(in_loops)
+    few_samples = needs(
+        _has_few_samples,
+        f"needs one level, and a fixed sampling ratio of at most {UNROLLED_SAMPLES}",
+    )
+    # On every core, and with no sums kept in memory.
+    gather = functools.partial(arrays.pool, reduce)
+    return _in_loops(
+        in_loops, Algorithm("cpu_gather", gather, (on_cpu, few_samples), workspace=_transposes)
+    )
 
 
 def feature_gradients(of_maximum: bool, aligns: bool) -> list[Algorithm]:

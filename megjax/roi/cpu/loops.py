@@ -11,20 +11,22 @@ from jax import lax
 from megjax.core import cpu, cpu_loops
 from megjax.core.problem import Problem, Spec
 from megjax.core.scalars import Lanes, Value, quotient, remainder
-from megjax.core.stencil import Read, Stencil
 from megjax.roi import flat, xla
-from megjax.roi.bins import Bin, Loop, rolled_loop
+from megjax.roi.bins import Bin, rolled_loop
+from megjax.roi.cpu.maxima import RUN
 from megjax.roi.cpu.merged import Lists
 from megjax.roi.cpu.shared import as_rows, bin_of
 from megjax.roi.options import extents_of
 
-# Where a pixel's channels are: in planes as they lie, in a row, or in a row of whole vectors.
-type Reading = Literal["strided", "rows", "padded"]
+# Where a pixel's channels are: in planes as they lie, in a row, in a row of whole vectors, or in a
+# row that is read together with the next few.
+type Reading = Literal["strided", "rows", "padded", "runs"]
 
 
 def row_width(reading: Reading, problem: Problem) -> int:
     channels = extents_of(problem).channels
-    return channels + (-channels % cpu.LANES if reading == "padded" else 0)
+    lanes = cpu.LANES if 2 * channels > cpu.LANES else cpu.LANES // 2
+    return channels + (-channels % lanes if reading == "padded" else 0)
 
 
 def _rows(problem: Problem, array: jax.Array, width: int) -> jax.Array:
@@ -48,6 +50,12 @@ def _read_pixel(table: jax.Array, own: Bin, offset: jax.Array) -> jax.Array:
     return lax.dynamic_slice(
         table, cpu_loops.unsigned(own.image, 0, offset), (1, table.shape[1], 1)
     ).ravel()
+
+
+def _read_run(table: jax.Array, own: Bin, offset: jax.Array) -> jax.Array:
+    start, length = (own.image * own.pixels + offset) * table.shape[1], RUN * table.shape[1]
+    run = lax.dynamic_slice(table.ravel(), cpu_loops.unsigned(start), [length])
+    return cpu.keep_rolled(run, start)
 
 
 def _add_to_pixel(table: jax.Array, own: Bin, offset: jax.Array, share: jax.Array) -> jax.Array:
@@ -98,9 +106,11 @@ def pool(
         for feature in features
     ]
 
+    fetch = _read_run if reading == "runs" else _read_pixel
+
     def pool_bin(level: int, own: Bin, place: jax.Array, results: list[jax.Array]) -> Any:
         def read(offset: jax.Array) -> Lanes:
-            return [_read_pixel(tables[level], own, offset).astype(extents.wide)]
+            return [fetch(tables[level], own, offset).astype(extents.wide)]
 
         values = reduce(own, read, rolled_loop, [jnp.zeros(width, extents.wide)])
         return [
@@ -115,20 +125,6 @@ def pool(
         cpu.from_rows(rows[:, : extents.channels], like, problem.options.layout)
         for rows, like in zip(results, problem.results, strict=True)
     ]
-
-
-def maximum_then_cell(own: Bin, read: Read, loop: Loop, zeros: Lanes) -> list[Lanes]:
-    """`Bin.maximum_with_choice` for whole cells. One loop with two results would not vectorize."""
-    ((best,),) = own.maximum(read, loop, zeros)
-    is_best = cpu.reaches(best.astype(own.wide))
-
-    def earlier(stencil: Stencil, _: Any, cell: jax.Array) -> jax.Array:
-        ((offset, _, exists),) = stencil.corners()
-        here = jnp.where(exists, offset.astype(jnp.uint32), nowhere)
-        return jnp.minimum(cell, jnp.where(is_best(read(offset)[0]), here, nowhere))
-
-    nowhere = jnp.uint32(2**32 - 1)
-    return [[best], [own.fold(loop, earlier, jnp.full(best.shape, nowhere)).astype(jnp.int32)]]
 
 
 def spread(
@@ -152,7 +148,7 @@ def spread(
 
     def gradient(sums: jax.Array, like: Spec) -> jax.Array:
         if reading == "strided":
-            return sums.reshape(like.shape)
+            return cpu.reshaped(sums, like.shape)
         return cpu.from_rows(sums[:, : extents.channels], like, problem.options.layout)
 
     sums = _each_bin(problem, rois, spread_bin, list(map(zeros, problem.results)))
