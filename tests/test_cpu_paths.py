@@ -265,3 +265,14 @@ def test_merged_taps_add_up_to_the_samples_of_roi_align(ratio):
         case("roi_align", "NHWC", x, rois[-1:], **options | {"sampling_ratio": 0}).check(
             gradients=False
         )
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "float16", "bfloat16"])
+@pytest.mark.parametrize(("layout", "channels"), [("NCHW", 2), ("NHWC", 2), ("NHWC", 3)])
+def test_taps_that_share_a_word_come_apart_again(layout, channels, dtype):
+    x = (noise if "int" in dtype else nasty)(2, channels, 5, 6, dtype=dtype)
+    positions = coordinates(2, 6, 7, 2, low=-1, high=7)
+    # The last words of the table, with taps of no weight.
+    positions[1, 0, :2] = [5, 4], [4, 3]
+    with running_on("cpu", "cpu_planes" if layout == "NCHW" else "cpu_rows"):
+        case("remap", layout, x, positions, border="constant").check(gradients=False)

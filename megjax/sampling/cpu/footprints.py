@@ -177,7 +177,7 @@ class Footprint:
         has_weight = all_of((axis.beyond > -1) & (axis.beyond < 2) for axis in self.axes)
         return jnp.where(has_weight, self.first, -1)
 
-    def blend(self, read: Read, values: jax.Array, zero: Value, *outer: int) -> jax.Array:
+    def blend(self, read: Callable[[int], jax.Array], zero: Value, *outer: int) -> jax.Array:
         """Interpolates one axis at a time, so that one test of a weight serves many taps.
 
         A weight that equals `zero` silences NaN and infinity too. Without those, pass None.
@@ -185,25 +185,28 @@ class Footprint:
         axis = len(outer)
         if axis == len(self.axes):
             offset = int(np.ravel_multi_index(outer, self.table.sizes))
-            return read(values, offset).astype(self.table.extents.wide)
+            return read(offset).astype(self.table.extents.wide)
         blended: Value = 0
         for tap in self.table.taps[axis]:
             weight = self.weight(axis, tap)
-            term = weight * self.blend(read, values, zero, *outer, tap)
+            term = weight * self.blend(read, zero, *outer, tap)
             blended = select(
                 zero is None or weight != zero, blended + term if tap else term, blended
             )
         return jnp.asarray(blended)
 
-    def reader(self, expand: Expand, plane: Value = 0) -> Read:
-        """Gathers a table's values at an offset from each first cell, in an expanded shape."""
-        numbers, farthest = itertools.count(), max(self.table.corners)
+    def reader(self, expand: Expand, plane: Value = 0, width: int = 1) -> Read:
+        """Gathers a table's values at an offset from each first cell, in an expanded shape.
+
+        A table of rows of some `width` may be flattened. Offsets then count values.
+        """
+        numbers, farthest = itertools.count(), (max(self.table.corners) + 1) * width - 1
 
         @cache
         def index(group: int) -> jax.Array:
             # The bound changes nothing, but gives each group of gathers an index of its own.
             first = jnp.minimum(self.first.astype(jnp.uint32), np.uint32(2**32 - 1 - group))
-            return expand(first) + jnp.uint32(plane)
+            return (expand(first) + jnp.uint32(plane)) * width
 
         def read(values: jax.Array, offset: int) -> jax.Array:
             view = view_after(values, offset, farthest)

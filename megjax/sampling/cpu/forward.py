@@ -1,6 +1,7 @@
 """Sampling: a pass for the footprints, and one fusion of gathers."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from megjax.core.problem import Problem
 from megjax.core.scalars import Value, to_pixel
 from megjax.sampling.cpu.footprints import SILENT, Footprint, all_sites
 from megjax.sampling.cpu.tables import Table, grid_shape
+from megjax.sampling.cpu.words import has_words, word_reader
 from megjax.sampling.geometry import Site
 
 
@@ -33,12 +35,18 @@ def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Arr
         return array[..., None] if lanes else array
 
     own = footprint.map_axes(expand)
-    read = footprint.reader(expand if table.by_columns else spread, plane)
+    arrange = expand if table.by_columns else spread
+    if has_words(table):
+        read_word = word_reader(footprint, values, arrange, plane)
+        reads = [partial(read_word, number) for number in range(math.prod(table.row))]
+    else:
+        read = footprint.reader(arrange, plane)
+        reads = [partial(read, column) for column in table.columns(values)]
     if table.by_rows and not table.by_columns and not lanes:
         # Each test of a weight is a branch here, which a sum of whole corners copes with best.
-        ys = own.stencil.blend(lambda offset: [read(values, int(offset)).astype(extents.wide)])
+        ys = own.stencil.blend(lambda offset: [reads[0](int(offset)).astype(extents.wide)])
     else:
-        ys = [own.blend(read, column, _zero(table, lanes)) for column in table.columns(values)]
+        ys = [own.blend(read_column, _zero(table, lanes)) for read_column in reads]
     y = table.join(ys, values, spread(footprint.first) + plane)
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         y += expand(_share_of_fill(table, site))
