@@ -43,28 +43,28 @@ def _has_ragged_rows(problem: Problem) -> bool:
     return channels < 6 * cpu.LANES and not cpu.vector_of(channels)
 
 
-def _scalar_cost(problem: Problem) -> int:
-    """Roughly what one value costs in scalar code: a sum, a maximum, or that and its place."""
-    return 1 if problem.options.mode != "max" else 2 * len(problem.results)
+def _scalar_work(problem: Problem) -> int:
+    """A maximum, or adding in place, costs twice a sum. Its place takes a second sweep."""
+    if problem.options.mode == "max":
+        return 2 * len(problem.results) * _visits(problem)
+    return (2 if problem.call.like else 1) * _visits(problem)
 
 
 def _visits_few_pixels(problem: Problem) -> bool:
     extents, pixels = extents_of(problem), _pixels(problem)
-    if extents.channels == 1:
-        return False
-    if extents.channels < 3 * cpu.LANES and _has_ragged_rows(problem):
-        return _scalar_cost(problem) * _visits(problem) <= 2 * pixels
     is_large = pixels * extents.channels * extents.dtype.itemsize > cpu.FRESH_PAGES_BYTES
-    return (2 if is_large else 8) * _visits(problem) <= pixels
+    gains_little = extents.channels < 3 * cpu.LANES and _has_ragged_rows(problem)
+    limit = 3 if gains_little else 1 if is_large else 0.5
+    return extents.channels > 1 and _scalar_work(problem) <= limit * pixels
 
 
 def _repays_padding(problem: Problem) -> bool:
     """Planes are copied anyway, so padding them costs less."""
-    work = _scalar_cost(problem) * _visits(problem)
     copies = _pixels(problem) * (2 if problem.options.layout.channels_last else 0.5)
     # Half a vector helps only the search for a maximum's place.
-    fewest = 2 if _scalar_cost(problem) > 2 else cpu.LANES // 2
-    return extents_of(problem).channels >= fewest and _has_ragged_rows(problem) and work >= copies
+    seeks_place = problem.options.mode == "max" and len(problem.results) > 1
+    is_wide = extents_of(problem).channels >= (2 if seeks_place else cpu.LANES // 2)
+    return is_wide and _has_ragged_rows(problem) and _scalar_work(problem) >= copies
 
 
 def _padded_copies(problem: Problem) -> int:

@@ -95,10 +95,12 @@ def _repays_electing(problem: Problem) -> bool:
         return False
     if sampling.interpolation == "cubic":
         return not cpu.vector_of(channels)
-    if sampling.interpolation == "nearest":
-        return channels >= cpu.LANES and problem.output.nbytes > cpu.TRANSPOSED_BYTES
     # A loop adds to such rows value by value.
     is_ragged = not cpu.vector_of(channels)
+    if sampling.interpolation == "nearest":
+        if is_ragged and 2 < channels < cpu.VECTOR_RUN and not sampling.layout.channels_last:
+            return problem.output.size > 2**17
+        return channels >= cpu.LANES and problem.output.nbytes > cpu.TRANSPOSED_BYTES
     if channels >= 2 * cpu.VECTOR_RUN or (is_ragged and channels > cpu.LANES // 2):
         return True
     # For three planes it also transposes twice.
