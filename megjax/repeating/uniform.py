@@ -20,7 +20,12 @@ from megjax.core.problem import Call, Problem, Signature, Spec
 from megjax.core.scalars import total
 
 _MAX_SLICES = 64
-_LONG_RUN = 128
+
+# The fewest values that repay working out where they come from.
+_LINE = 256
+
+# The longest loop that LLVM unrolls, if it only copies.
+_UNROLLED = 128
 
 
 @dataclass(frozen=True)
@@ -62,50 +67,66 @@ def _expanded(problem: Problem) -> tuple[list[int], list[int]]:
     return shape, copies
 
 
-def _broadcast(problem: Problem, x: jax.Array) -> jax.Array:
+def _merged(problem: Problem) -> tuple[list[int], list[int]]:
+    """`_expanded` in as few axes as can be. XLA would give each a loop of its own."""
     shape, copies = _expanded(problem)
-    return lax.broadcast_in_dim(x, shape, [a for a in range(len(shape)) if a not in copies])
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    groups = [list(group) for _, group in itertools.groupby(axes, lambda axis: axis in copies)]
+    sizes = [math.prod(shape[axis] for axis in group) for group in groups]
+    return sizes, [number for number, group in enumerate(groups) if group[0] in copies]
+
+
+def _broadcast(x: jax.Array, shape: list[int], copies: list[int]) -> jax.Array:
+    kept = [axis for axis in range(len(shape)) if axis not in copies]
+    return lax.broadcast_in_dim(x.reshape([shape[axis] for axis in kept]), shape, kept)
 
 
 def _repeat(problem: Problem, x: jax.Array) -> jax.Array:
-    return _broadcast(problem, x).reshape(problem.output.shape)
+    return _broadcast(x, *_expanded(problem)).reshape(problem.output.shape)
 
 
 def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
-    return cpu.reshaped(_along_runs(problem, _broadcast(problem, x)), problem.output.shape)
+    shape, copies = _merged(problem)
+    y, joins = _broadcast(x, shape, copies), _joins_last_axes(problem)
+    if joins:
+        shape = [*shape[:-2], math.prod(shape[-2:])]
+    y = y.reshape(_shared_out(shape))
+    return cpu.reshaped(y if joins else _along_runs(problem, y), problem.output.shape)
+
+
+def _shared_out(shape: list[int]) -> list[int]:
+    """Merges the outer axes, since threads share out only the first."""
+    outer = max([1, *(axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _LINE)])
+    return [math.prod(shape[:outer]), *shape[outer:]]
 
 
 def _along_runs(problem: Problem, array: jax.Array) -> jax.Array:
     """Vectorizes the loop over adjacent elements, where they are copied together."""
-    return cpu.keep_rolled(array) if _run(problem)[1] > 1 else array
+    return cpu.keep_rolled(array) if _last_copies(problem)[1] > 1 else array
+
+
+def _last_copies(problem: Problem) -> tuple[int, int]:
+    """The innermost count, and the run of adjacent elements that each of its copies moves."""
+    shape, copies = _merged(problem)
+    if not copies:
+        return 1, math.prod(shape)
+    return shape[copies[-1]], math.prod(shape[copies[-1] + 1 :])
+
+
+def _joins_last_axes(problem: Problem) -> bool:
+    """One loop along both divides, which costs little as a shift, or if it is unrolled."""
+    (count, run), itemsize = _last_copies(problem), problem.output.dtype.itemsize
+    if run == 1:
+        return count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES)
+    is_ragged = cpu.LANES < run < cpu.VECTOR_RUN and (itemsize < 4 or count * run > 32)
+    return count * run <= _UNROLLED and (run < cpu.LANES // 2 or is_ragged)
 
 
 def _suits_broadcast(problem: Problem) -> bool:
-    run = _run(problem)[1]
-    if run > 1:
-        return cpu.is_vector_row(run)
-    # The general form divides, which for a power of two is only a shift.
-    count = _expanded(problem)[0][-1] if problem.output.ndim else 1
-    return count.bit_count() > 1 or (count <= 4 and problem.output.dtype.itemsize > 1)
-
-
-def _run(problem: Problem) -> tuple[int, int]:
-    """The last axis that is repeated, and how many adjacent elements each copy then moves."""
-    uniform: Uniform = problem.options
-    last = max((a for a, count in enumerate(uniform.times) if count != 1), default=0)
-    stop = problem.batch_rank + last + (not uniform.whole)
-    return stop, math.prod(problem.operands[0].shape[stop:])
-
-
-def _copy_rows(problem: Problem, x: jax.Array) -> jax.Array:
-    stop, run = _run(problem)
-    shape, copies = _expanded(problem)
-    shape = shape[: len(shape) - (x.ndim - stop)]
-    rows = jnp.arange(x.size // run, dtype=jnp.int32).reshape(x.shape[:stop])
-    rows = lax.broadcast_in_dim(
-        rows, shape, [axis for axis in range(len(shape)) if axis not in copies]
-    )
-    return cpu.reshaped(cpu.take(x.reshape(-1, run), rows.squeeze()), problem.output.shape)
+    """The general form copies a run of about half a vector better."""
+    _, run = _last_copies(problem)
+    shortest = cpu.LANES // 2 + (problem.output.dtype.itemsize >= 4)
+    return run not in range(shortest, cpu.LANES)
 
 
 def sum_dtype(dtype: Any) -> Any:
@@ -135,9 +156,7 @@ repeat_p = Operator(
     "repeat",
     _check,
     [
-        # XLA's broadcast of long rows stores at half the speed of a gather of them.
-        Algorithm("cpu_rows", _copy_rows, (on_cpu,), suits=lambda p: _run(p)[1] >= _LONG_RUN),
-        # Kept apart from the reshape, a broadcast of single elements needs no division.
+        # Kept apart from the reshape, a broadcast runs in loops of our choice, with few divisions.
         Algorithm("cpu_broadcast", _repeat_on_cpu, (on_cpu,), suits=_suits_broadcast),
         Algorithm("xla", _repeat),
     ],
