@@ -96,10 +96,9 @@ class _Listed:
 
 
 def _room(problem: Problem) -> int:
-    """Adaptive bins tile their axis. Only rounding lets one reach into its neighbour."""
+    """A step to another cell adds up to two entries. Bins tile their axis, but for rounding."""
     regions, longest = problem.options, map(max, zip(*extents_of(problem).sizes, strict=True))
-    axes = zip(regions.output_size, regions.alignment.samples, longest, strict=True)
-    return sum(2 * samples * bins or 2 * size + 4 * bins for bins, samples, size in axes)
+    return sum(4 * (size + bins) for bins, size in zip(regions.output_size, longest, strict=True))
 
 
 def _write_pair(array: jax.Array, place: jax.Array, *pair: jax.Array) -> jax.Array:
