@@ -179,6 +179,11 @@ def is_ragged(length: int) -> bool:
     return length < VECTOR_RUN and length % (LANES // 2) != 0
 
 
+def has_scalar_tail(length: int) -> bool:
+    """Whether much of a loop along a row would be left to scalar code."""
+    return length < 3 * VECTOR_RUN and not vector_of(length)
+
+
 def keep_rolled(value: jax.Array, step: jax.Array | None = None) -> jax.Array:
     """Gives `value` back, in a fusion whose loop along a short last axis is vectorized.
 

@@ -38,11 +38,6 @@ def _visits(problem: Problem) -> int:
     return int(math.prod(extents.boxes) * per_box)
 
 
-def _has_ragged_rows(problem: Problem) -> bool:
-    channels = extents_of(problem).channels
-    return channels < 6 * cpu.LANES and not cpu.vector_of(channels)
-
-
 def _scalar_work(problem: Problem) -> int:
     """A maximum, or adding in place, costs twice a sum. Its place takes a second sweep."""
     if problem.options.mode == "max":
@@ -53,7 +48,7 @@ def _scalar_work(problem: Problem) -> int:
 def _visits_few_pixels(problem: Problem) -> bool:
     extents, pixels = extents_of(problem), _pixels(problem)
     is_large = pixels * extents.channels * extents.dtype.itemsize > cpu.FRESH_PAGES_BYTES
-    gains_little = extents.channels < 3 * cpu.LANES and _has_ragged_rows(problem)
+    gains_little = extents.channels < 3 * cpu.LANES and cpu.has_scalar_tail(extents.channels)
     limit = 3 if gains_little else 1 if is_large else 0.5
     return extents.channels > 1 and _scalar_work(problem) <= limit * pixels
 
@@ -63,8 +58,9 @@ def _repays_padding(problem: Problem) -> bool:
     copies = _pixels(problem) * (2 if problem.options.layout.channels_last else 0.5)
     # Half a vector helps only the search for a maximum's place.
     seeks_place = problem.options.mode == "max" and len(problem.results) > 1
-    is_wide = extents_of(problem).channels >= (2 if seeks_place else cpu.LANES // 2)
-    return is_wide and _has_ragged_rows(problem) and _scalar_work(problem) >= copies
+    channels = extents_of(problem).channels
+    is_wide = channels >= (2 if seeks_place else cpu.LANES // 2)
+    return is_wide and cpu.has_scalar_tail(channels) and _scalar_work(problem) >= copies
 
 
 def _padded_copies(problem: Problem) -> int:

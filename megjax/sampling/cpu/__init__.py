@@ -52,11 +52,6 @@ def _shares_cubic_weights(problem: Problem) -> bool:
     return problem.options.interpolation == "cubic" and _channels(problem) > 2
 
 
-def _has_ragged_rows(problem: Problem) -> bool:
-    """Whether much of a loop along the channels would be left to scalar code."""
-    return _channels(problem) < 3 * cpu.VECTOR_RUN and not cpu.vector_of(_channels(problem))
-
-
 def _forward_prefers_planes(problem: Problem) -> bool:
     """Transposes cost less than vector loads save, while they stay in cache and are not wasted."""
     if _shares_cubic_weights(problem):
@@ -65,7 +60,7 @@ def _forward_prefers_planes(problem: Problem) -> bool:
     is_short = channels < cpu.VECTOR_RUN and channels != cpu.LANES
     # Each transpose is also one more step for the threads to be woken for.
     is_little = problem.options.interpolation == "nearest" or _values(problem) <= 2**19
-    is_light = (is_little or _has_ragged_rows(problem)) and extents.dtype.itemsize >= 4
+    is_light = (is_little or cpu.has_scalar_tail(channels)) and extents.dtype.itemsize >= 4
     is_large = _values(problem) * extents.wide.itemsize > cpu.TRANSPOSED_BYTES
     return is_short or is_light or is_large or _cells(problem) > 4 * pixel_count(problem)
 
@@ -80,7 +75,7 @@ def _coordinates_prefer_planes(problem: Problem) -> bool:
     """Along rows, the partial sums of many corners can cause page faults too."""
     scratch = _workspace("cpu_rows", coordinates_gradient.partial_sums, problem)
     is_faulting = _channels(problem) >= cpu.LANES and scratch > cpu.FRESH_PAGES_BYTES
-    is_ragged = _has_ragged_rows(problem) and not _shares_cubic_weights(problem)
+    is_ragged = cpu.has_scalar_tail(_channels(problem)) and not _shares_cubic_weights(problem)
     return _prefers_planes(problem) or is_faulting or is_ragged
 
 
