@@ -22,7 +22,7 @@ def cache_dir(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
-    """Only the CPU algorithms, edge cases and golden vectors depend on LLVM's optimizations."""
+    """Skips LLVM's optimizations, except where values are checked as users would get them."""
     name, module = request.node.name, request.path.stem.removeprefix("test_")
     rules = module in ("transformations", "sharding", "errors", "policy")
     plain = "interpreted" in name or (module == "algorithms" and name.endswith("-xla]"))

@@ -134,6 +134,11 @@ def lowest(dtype: Any) -> Any:
     return np.dtype(dtype).type(jnp.iinfo(dtype).min if is_integer else -np.inf)
 
 
+def is_half(dtype: Any) -> bool:
+    """Whether it is a float narrower than float32, and so is widened for arithmetic."""
+    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
+
+
 def compute_dtype(*dtypes: Any) -> Any:
     """The float type of coordinates and sums."""
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)

@@ -17,7 +17,7 @@ from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
 from megjax.core.primitive import Operator
 from megjax.core.problem import Call, Problem, Signature, Spec
-from megjax.core.scalars import total
+from megjax.core.scalars import is_half, total
 
 _MAX_SLICES = 64
 
@@ -90,11 +90,11 @@ def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
     y, joins = _broadcast(x, shape, copies), _joins_last_axes(problem)
     if joins:
         shape = [*shape[:-2], math.prod(shape[-2:])]
-    y = y.reshape(_shared_out(shape))
+    y = y.reshape(_with_many_lines(shape))
     return cpu.reshaped(y if joins else _along_runs(problem, y), problem.output.shape)
 
 
-def _shared_out(shape: list[int]) -> list[int]:
+def _with_many_lines(shape: list[int]) -> list[int]:
     """Merges the outer axes, since threads share out only the first."""
     outer = max([1, *(axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _LINE)])
     return [math.prod(shape[:outer]), *shape[outer:]]
@@ -130,8 +130,7 @@ def _suits_broadcast(problem: Problem) -> bool:
 
 
 def sum_dtype(dtype: Any) -> Any:
-    is_narrow = jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4
-    return jnp.float32 if is_narrow else dtype
+    return jnp.float32 if is_half(dtype) else dtype
 
 
 def _sum(problem: Problem, cotangent: jax.Array) -> jax.Array:

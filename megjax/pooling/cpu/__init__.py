@@ -18,7 +18,8 @@ from megjax.core.cpu import (
     vector_of,
 )
 from megjax.core.problem import Problem
-from megjax.pooling.cpu import backward, blocks, chunks, forward, halves, overruns, passes
+from megjax.core.scalars import is_half
+from megjax.pooling.cpu import backward, blocks, chunks, forward, overruns, passes
 from megjax.pooling.cpu.passes import MAX_REACH
 from megjax.pooling.cpu.slabs import in_slabs
 from megjax.pooling.folding import folded, inner_size, outer_size
@@ -147,8 +148,8 @@ def _repays_patching(problem: Problem) -> bool:
     if inner > 1:
         return False
     if overruns.joins_plane(sweeps, inner):
-        # In half precision each of the extra reads is also a conversion.
-        return image.dtype.itemsize > 2 or image.size <= 2**10 * planes
+        # In half precision, each of an average's extra reads is also a conversion.
+        return not _is_half(problem) or image.size <= 2**10 * planes
     if last.stride > 1 and last.overlap > 1 and _is_half(problem):
         return False
     is_large = last.stride > 1 and _passes_workspace(problem) > TRANSPOSED_BYTES
@@ -192,7 +193,7 @@ def _transposed(run: Any, *requires: Any, suits: Callable[[Problem], bool]) -> A
 
 def _is_half(problem: Problem) -> bool:
     """Scalar code is then several times slower, and a transpose moves half as much."""
-    return halves.is_half(problem.primals[0].dtype)
+    return is_half(problem.primals[0].dtype)
 
 
 def _rereads_much(least: int, problem: Problem) -> bool:

@@ -11,7 +11,7 @@ from jax import lax
 
 from megjax.core.cpu import LANES, keep_rolled, materialize, reshaped, scatter, together, vectorized
 from megjax.core.problem import Problem
-from megjax.core.scalars import compute_dtype, remainder, select, total
+from megjax.core.scalars import compute_dtype, is_half, remainder, select, total
 from megjax.core.tables import positions
 from megjax.pooling.cpu import blocks, halves, passes
 from megjax.pooling.cpu.passes import Planner, shape_of, share
@@ -29,7 +29,7 @@ _CROWDED = 64
 
 def _summand(windows: int, values: jax.Array) -> jax.Array:
     """Under so many `windows`. Under one, nothing is added, so half precision moves as its bits."""
-    return halves.bits(values) if windows == 1 and halves.is_half(values.dtype) else widen(values)
+    return halves.bits(values) if windows == 1 and is_half(values.dtype) else widen(values)
 
 
 def _summed(sums: jax.Array, dtype: Any) -> jax.Array:
@@ -126,7 +126,7 @@ def _route(
     Windows that agree on the row agree on the rest too, as each takes the first maximum in it.
     """
     period, every = cells, plan(gradient.shape, covers, gradient.dtype)
-    summand = functools.partial(_summand, math.prod(cover.reach for cover in covers))
+    summand = functools.partial(_summand, overlap([cover.windows for cover in covers]))
     for one in every:
         period //= math.prod(cover.taps for cover in one.sweeps)
         pairs = zip(one.steps, _remainders(one, cells, period, offsets), strict=True)
@@ -140,7 +140,8 @@ def _route(
             unsigned = jnp.uint8 if in_bytes else jnp.uint32
             remainders = _remainders(one, cells, period, offsets, unsigned)
             least = jnp.minimum(functools.reduce(jnp.minimum, remainders), period - 1)
-            gradient, offsets = together((keep_rolled(gradient), least.astype(offsets.dtype)))
+            moved = keep_rolled(gradient), least.astype(offsets.dtype)
+            gradient, offsets = together(moved, reads=len(one.steps))
     return gradient
 
 
@@ -196,7 +197,7 @@ def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Arra
     else:
         outer, *where, lane = positions(cotangent.shape, trailing=0)
         cell = (outer * pixels + plane_index(windows, where, offsets)) * shape[-1] + lane
-    if scatters_in_place(problem) and dtype.itemsize == 2:
+    if scatters_in_place(problem) and is_half(dtype):
         # XLA would widen the whole gradient. Each cell gets one term, so its bits will do.
         bits = scatter(jnp.zeros(math.prod(shape), jnp.uint16), cell, cotangent.view(jnp.uint16))
         return bits.view(dtype).reshape(shape)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ import numpy as np
 
 from megjax.core.cpu import (
     LANES,
+    READS_TOGETHER,
     VECTOR_RUN,
     has_scalar_tail,
     in_pairs,
@@ -22,7 +23,7 @@ from megjax.core.cpu import (
     vectorized,
 )
 from megjax.core.problem import Problem
-from megjax.core.scalars import compute_dtype, lowest, select, total
+from megjax.core.scalars import compute_dtype, is_half, lowest, select, total
 from megjax.pooling.cpu import halves, passes
 from megjax.pooling.cpu.chunks import Chunks
 from megjax.pooling.cpu.passes import Planner, shape_of, share
@@ -34,9 +35,6 @@ from megjax.pooling.options import area, offset_dtype, windows_of
 _TOP_SCORE: Any = np.int32(0x7F7FFFFF)
 _TOP_SHORT_SCORE: Any = np.int16(0x7FFF)
 
-# With many more, XLA stops fusing and writes every read to memory.
-_STEPS_TOGETHER = 16
-
 
 def _greatest(values: Sequence[jax.Array]) -> jax.Array:
     """Ignores NaN, in one instruction a value where `maximum` takes five."""
@@ -45,7 +43,7 @@ def _greatest(values: Sequence[jax.Array]) -> jax.Array:
 
 def _pass_maximum(one: Pass, x: jax.Array) -> jax.Array:
     fill = None if one.clamps else lowest(x.dtype).item()
-    if halves.is_half(x.dtype):
+    if is_half(x.dtype):
         bits = [step.read(x, fill, halves.bits) for step in one.steps]
         return keep_rolled(halves.greatest(bits, x.dtype)).view(x.dtype)
     values = [step.read(x, fill) for step in one.steps]
@@ -86,27 +84,39 @@ def _is_apart(one: Pass, best: jax.Array) -> bool:
     Together, half precision costs a copy, and the bytes of offsets make a short row scalar.
     """
     is_short = LANES < _run_of(best) < VECTOR_RUN
-    return halves.is_half(best.dtype) or is_short or len(one.steps) > _STEPS_TOGETHER
+    return is_half(best.dtype) or is_short or len(one.steps) > READS_TOGETHER
+
+
+class _Scoring(NamedTuple):
+    """How sources are compared with their maximum, and how their scores are with each other."""
+
+    is_best: Callable[[jax.Array], jax.Array]
+    convert: Callable[[jax.Array], jax.Array]
+    top: Any
+    kind: Any
+    greatest: Callable[[Sequence[jax.Array]], jax.Array]
+
+
+def _scoring(one: Pass, best: jax.Array, none: int, is_apart: bool) -> _Scoring:
+    run = _run_of(best)
+    if is_half(best.dtype) and none < 2**14 and not (one.branches or has_scalar_tail(run)):
+        greatest = functools.partial(in_pairs, jnp.maximum)
+        return _Scoring(halves.equals(best), halves.bits, _TOP_SHORT_SCORE, jnp.int16, greatest)
+    # In scalar code, working out the threshold would take unpredictable branches.
+    is_scalar = (one.branches or is_ragged(run)) and is_apart
+    settle = materialize if is_scalar else lambda bound: bound
+    # Scores are compared as floats, whose maximum never becomes a branch.
+    return _Scoring(reaches(widen(best), settle), widen, _TOP_SCORE, jnp.float32, _greatest)
 
 
 def _first_best(
-    one: Pass, x: jax.Array, best: jax.Array, offsets: jax.Array | None, none: int
+    one: Pass, x: jax.Array, scoring: _Scoring, offsets: jax.Array | None, none: int
 ) -> jax.Array:
-    """The smallest offset of a source equal to `best`, given the offsets of earlier passes.
+    """The smallest offset of a source equal to the maximum, given the offsets of earlier passes.
 
     Offsets count down from a top score, and the best source with the highest score wins.
     """
-    run = _run_of(best)
-    in_bits = halves.is_half(x.dtype) and none < 2**14
-    in_bits &= not (one.branches or has_scalar_tail(run))
-    if in_bits:
-        is_best, convert, top, kind = halves.equals(best), halves.bits, _TOP_SHORT_SCORE, jnp.int16
-    else:
-        # In scalar code, working out the threshold would take unpredictable branches.
-        is_scalar = (one.branches or is_ragged(run)) and _is_apart(one, best)
-        settle = materialize if is_scalar else lambda bound: bound
-        # Scores are compared as floats, whose maximum never becomes a branch.
-        is_best, convert, top, kind = reaches(widen(best), settle), widen, _TOP_SCORE, jnp.float32
+    is_best, convert, top, kind, greatest = scoring
     # LLVM would narrow known integers to bytes, and then repack each test to match.
     unknown_top, scores = materialize(jnp.asarray(top)), []
     for step in one.steps:
@@ -116,8 +126,8 @@ def _first_best(
         scores.append(jnp.where(is_best(step.read(x, None, convert)), score.view(kind), 0))
     if isinstance(one.sweeps[0], Chunks):
         # A chunk's maximum may be a cell that it only repeats, and its offset must still fit.
-        scores.append(jnp.broadcast_to((unknown_top - none).view(kind), best.shape))
-    return top - (in_pairs(jnp.maximum, scores) if in_bits else _greatest(scores)).view(top.dtype)
+        scores.append(jnp.broadcast_to((unknown_top - none).view(kind), scores[0].shape))
+    return top - greatest(scores).view(top.dtype)
 
 
 def maximum_with_offsets(
@@ -126,13 +136,13 @@ def maximum_with_offsets(
     """Each pass finds its maximum, then where that came from."""
     windows = windows_of(problem)
     # Equality is safe only between values that are in memory, and so are not computed twice.
-    y, offsets = materialize(x.ravel()), None
+    y, offsets, none = materialize(x.ravel()), None, area(windows)
     for one in _passes(problem, x, plan, compares=True):
         best = _pass_maximum(one, y)
         if is_apart := _is_apart(one, best):
             # A barrier also keeps the two fusions from sharing their reads.
             y, best = materialize((y, best))
-        first = _first_best(one, y, best, offsets, none=area(windows))
+        first = _first_best(one, y, _scoring(one, best, none, is_apart), offsets, none)
         first = keep_rolled(first.astype(offset_dtype(windows)))
         y, offsets = (best, materialize(first)) if is_apart else together((best, first))
     assert offsets is not None

@@ -16,10 +16,6 @@ from megjax.core.cpu import in_pairs
 _MAGNITUDE = np.int16(0x7FFF)
 
 
-def is_half(dtype: Any) -> bool:
-    return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize == 2
-
-
 def bits(values: jax.Array) -> jax.Array:
     """Taken after each read. Of a whole array, XLA would make a copy."""
     return values.view(jnp.int16)

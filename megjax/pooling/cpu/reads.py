@@ -23,10 +23,9 @@ from megjax.core.cpu import (
     take_runs,
     view_after,
 )
-from megjax.core.scalars import Value, all_of, quotient
+from megjax.core.scalars import Value, all_of, is_half, quotient
 from megjax.core.tables import positions
 from megjax.pooling.cpu.chunks import Chunks
-from megjax.pooling.cpu.halves import is_half
 from megjax.pooling.cpu.neighbours import Neighbours, as_neighbours
 from megjax.pooling.geometry import Covers, Source, Sweep, Windows
 

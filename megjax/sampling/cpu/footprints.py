@@ -211,7 +211,7 @@ class Footprint:
         @cache
         def index(group: int) -> jax.Array:
             # The bound changes nothing, but gives each group of gathers an index of its own.
-            first = jnp.minimum(self.first.view(jnp.uint32), np.uint32(2**32 - 1 - group))
+            first = jnp.minimum(self.first.astype(jnp.uint32), np.uint32(2**32 - 1 - group))
             return (expand(first) + jnp.uint32(plane)) * width
 
         def read(values: jax.Array, offset: int) -> jax.Array:
