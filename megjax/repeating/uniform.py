@@ -91,7 +91,15 @@ def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
     if joins:
         shape = [*shape[:-2], math.prod(shape[-2:])]
     y = y.reshape(_with_many_lines(shape))
-    return cpu.reshaped(y if joins else _along_runs(problem, y), problem.output.shape)
+    if not joins:
+        y = _along_runs(problem, _opaque_bits(y)).view(x.dtype)
+    return cpu.reshaped(y, problem.output.shape)
+
+
+def _opaque_bits(array: jax.Array) -> jax.Array:
+    """In jax 0.11, LLVM would call a function to round each bfloat16 that it merely moves."""
+    is_bfloat = array.dtype == jnp.bfloat16
+    return array.view(jnp.uint16) ^ cpu.materialize(jnp.uint16(0)) if is_bfloat else array
 
 
 def _with_many_lines(shape: list[int]) -> list[int]:
@@ -123,10 +131,11 @@ def _joins_last_axes(problem: Problem) -> bool:
 
 
 def _suits_broadcast(problem: Problem) -> bool:
-    """The general form copies a run of about half a vector better."""
+    """The general form copies a run of about half a vector better, and in jax 0.11 a ragged one."""
     _, run = _last_copies(problem)
     shortest = cpu.LANES // 2 + (problem.output.dtype.itemsize >= 4)
-    return run not in range(shortest, cpu.LANES)
+    longest = cpu.VECTOR_RUN if jax.__version_info__ < (0, 12) else cpu.LANES
+    return run == cpu.LANES or run not in range(shortest, longest)
 
 
 def sum_dtype(dtype: Any) -> Any:

@@ -23,6 +23,9 @@ from megjax.pooling.reductions import plane_index
 # Each cell of a tile has an entry in a constant table.
 _MAX_TILE = 256
 
+# With more along an axis, sources are weighed ahead. Each read's divisors take a fusion to compile.
+_WEIGHED_READS = 16
+
 # Windows over one cell.
 _CROWDED = 64
 
@@ -65,18 +68,19 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
     shape = shape_of(cotangent, covers)
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
-        inner = gradient.shape[-1]
+        inner, weigh = gradient.shape[-1], functools.partial(share, problem)
+        if max(cover.reach for cover in covers) > _WEIGHED_READS:
+            shares = weigh([cover.windows for cover in covers], positions(gradient.shape[1:-1]))
+            gradient, weigh = vectorized(widen(gradient) * shares), lambda *_: 1
         for number, one in enumerate(plan(gradient.shape, covers, cotangent.dtype)):
             gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]
             if one.copies:
                 where = along_row(own[0].count, inner)
-                shares = widen(gradient).reshape(-1, where.size) * share(problem, own, [where])
+                shares = widen(gradient).reshape(-1, where.size) * weigh(own, [where])
                 gradient = total(s.read(shares, 0) for s in one.steps)
             else:
-                gradient = total(
-                    s.read(gradient, 0) * share(problem, own, s.sources) for s in one.steps
-                )
+                gradient = total(s.read(gradient, 0) * weigh(own, s.sources) for s in one.steps)
         return gradient
 
     def broadcast(axes: int, dtype: Any) -> jax.Array:
