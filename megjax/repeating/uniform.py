@@ -86,26 +86,42 @@ def _repeat(problem: Problem, x: jax.Array) -> jax.Array:
 
 
 def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
-    shape, copies = _merged(problem)
+    (shape, copies), (count, run) = _merged(problem), _last_copies(problem)
     y, joins = _broadcast(x, shape, copies), _joins_last_axes(problem)
     if joins:
         shape = [*shape[:-2], math.prod(shape[-2:])]
-    y = y.reshape(_with_many_lines(shape))
-    if not joins:
-        y = _along_runs(problem, _opaque_bits(y)).view(x.dtype)
-    return cpu.reshaped(y, problem.output.shape)
+    y = y.reshape(_in_lines(shape))
+    if _fills_few_bytes(problem):
+        y = _disguised(y, [count])
+    elif jax.__version_info__ < (0, 12) and x.dtype == jnp.bfloat16 and run > 1 and not joins:
+        # LLVM would call a function to round each value that it moves.
+        y = _disguised(y, [])
+    y = y if joins else _along_runs(problem, y)
+    return cpu.reshaped(y.view(x.dtype), problem.output.shape)
 
 
-def _opaque_bits(array: jax.Array) -> jax.Array:
-    """In jax 0.11, LLVM would call a function to round each bfloat16 that it merely moves."""
-    is_bfloat = array.dtype == jnp.bfloat16
-    return array.view(jnp.uint16) ^ cpu.materialize(jnp.uint16(0)) if is_bfloat else array
+def _disguised(values: jax.Array, shape: list[int]) -> jax.Array:
+    """Their bits, flipped by zeros of some `shape` that the compiler cannot see."""
+    bits = f"uint{8 * values.dtype.itemsize}"
+    return values.view(bits) ^ cpu.zeros(shape, bits)
 
 
-def _with_many_lines(shape: list[int]) -> list[int]:
-    """Merges the outer axes, since threads share out only the first."""
+def _fills_few_bytes(problem: Problem) -> bool:
+    """Whether LLVM would make a scalar `memset` of each element's copies, if it saw them equal."""
+    (shape, _), (count, run) = _merged(problem), _last_copies(problem)
+    is_byte = problem.output.dtype in (jnp.bool, jnp.uint8, jnp.int8)
+    is_long = len(shape) > 1 and shape[-2] >= 2 * cpu.VECTOR_RUN
+    return is_byte and is_long and run == 1 and count in (2, 3, 5, 6, 7)
+
+
+def _in_lines(shape: list[int]) -> list[int]:
+    """Threads share out only the first axis, and may test their bounds at each step along it."""
     outer = max([1, *(axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _LINE)])
-    return [math.prod(shape[:outer]), *shape[outer:]]
+    lines, inner = math.prod(shape[:outer]), shape[outer:]
+    if math.prod(inner) >= cpu.VECTOR_RUN:
+        return [lines, *inner]
+    _, lines, width = cpu.longer_lines((1, lines, 1))
+    return [lines, width, *inner]
 
 
 def _along_runs(problem: Problem, array: jax.Array) -> jax.Array:
@@ -125,14 +141,20 @@ def _joins_last_axes(problem: Problem) -> bool:
     """One loop along both divides, which costs little as a shift, or if it is unrolled."""
     (count, run), itemsize = _last_copies(problem), problem.output.dtype.itemsize
     if run == 1:
-        return count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES)
-    is_ragged = cpu.LANES < run < cpu.VECTOR_RUN and (itemsize < 4 or count * run > 32)
+        is_shift = count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES)
+        return is_shift and not _fills_few_bytes(problem)
+    is_ragged = cpu.LANES < run < cpu.VECTOR_RUN and (itemsize < 4 or cpu.is_ragged(run))
     return count * run <= _UNROLLED and (run < cpu.LANES // 2 or is_ragged)
 
 
 def _suits_broadcast(problem: Problem) -> bool:
-    """The general form copies a run of about half a vector better, and in jax 0.11 a ragged one."""
-    _, run = _last_copies(problem)
+    """The general form's loop runs across the copies, which vectorizes well if they come in fours.
+
+    It also copies a run of about half a vector better, and in jax 0.11 any ragged one.
+    """
+    count, run = _last_copies(problem)
+    if count % (cpu.LANES // 2) == 0 and 1 < run <= cpu.LANES and not problem.options.whole:
+        return False
     shortest = cpu.LANES // 2 + (problem.output.dtype.itemsize >= 4)
     longest = cpu.VECTOR_RUN if jax.__version_info__ < (0, 12) else cpu.LANES
     return run == cpu.LANES or run not in range(shortest, longest)
