@@ -79,14 +79,21 @@ def together[Arrays](arrays: Arrays, reads: int = 1) -> Arrays:
 
 
 def needs_sharing_out(array: jax.Array) -> bool:
-    """Whether its loops would stay on one thread, unless `materialize` merges the outer two."""
-    outermost, *inner = _long_axes(array)
-    is_large = jnp.size(array) >= 2**16 and math.prod(inner[1:]) >= 2 * VECTOR_RUN
-    return outermost in _UNSHARED and is_large
+    """Whether threads would share its loops badly, unless it is `materialize`d."""
+    return _shared_out(array) is not array
 
 
 def _shared_out(array: jax.Array) -> jax.Array:
-    return array.reshape(-1, *_long_axes(array)[2:]) if needs_sharing_out(array) else array
+    """Reshapes an array whose outermost axis does not suit the threads that divide it."""
+    outermost, *inner = _long_axes(array)
+    if jnp.size(array) < 2**16:
+        return array
+    if outermost in _UNSHARED and math.prod(inner[1:]) >= 2 * VECTOR_RUN:
+        return array.reshape(-1, *inner[1:])
+    if outermost % 2 and math.prod(inner) < VECTOR_RUN:
+        # Two threads with unequal shares test their bounds at each step, in scalar code.
+        return array.reshape(-1, _line_of(outermost), *inner)
+    return array
 
 
 def _long_axes(array: jax.Array) -> list[int]:

@@ -44,15 +44,15 @@ def elect(claims: jax.Array, places: int) -> tuple[jax.Array, jax.Array, jax.Arr
     Returns each place's winner or -1, a list that starts with the losers, and their number.
     """
     claims = materialize(claims).ravel()
-    # One more place takes the claims that are none.
+    # A spare last place takes the claims that are none. An odd length would be filled slowly.
     winners = lax.fori_loop(
         0,
         len(claims),
         lambda number, winners: write(winners, number, read(claims, number)),
-        jnp.full(places + 1, -1, jnp.int32),
+        jnp.full(places + 2 - places % 2, -1, jnp.int32),
     )
     lost = (take(winners, claims) != jnp.arange(len(claims))) & (claims >= 0)
-    return winners[:-1], *_list_true(materialize(lost), into=claims)
+    return winners[:places], *_list_true(materialize(lost), into=claims)
 
 
 def _list_true(flags: jax.Array, into: jax.Array) -> tuple[jax.Array, jax.Array]:

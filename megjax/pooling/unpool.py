@@ -115,7 +115,7 @@ def _flat_targets(problem: Problem, indices: jax.Array) -> tuple[jax.Array, tupl
 
 def _overwrite(size: int, targets: jax.Array, values: jax.Array) -> jax.Array:
     """XLA's CPU scatter applies updates in order, so the last one stays."""
-    return cpu.scatter(jnp.zeros(size, values.dtype), targets, values, lax.scatter)
+    return cpu.scatter(cpu.zeros([size], values.dtype), targets, values, lax.scatter)
 
 
 def _scatter(problem: Problem, x: jax.Array, indices: jax.Array) -> jax.Array:

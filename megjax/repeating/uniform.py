@@ -115,13 +115,9 @@ def _fills_few_bytes(problem: Problem) -> bool:
 
 
 def _in_lines(shape: list[int]) -> list[int]:
-    """Threads share out only the first axis, and may test their bounds at each step along it."""
+    """Merges the outer axes, since threads share out only the first."""
     outer = max([1, *(axis for axis in range(len(shape)) if math.prod(shape[axis:]) >= _LINE)])
-    lines, inner = math.prod(shape[:outer]), shape[outer:]
-    if math.prod(inner) >= cpu.VECTOR_RUN:
-        return [lines, *inner]
-    _, lines, width = cpu.longer_lines((1, lines, 1))
-    return [lines, width, *inner]
+    return [math.prod(shape[:outer]), *shape[outer:]]
 
 
 def _along_runs(problem: Problem, array: jax.Array) -> jax.Array:

@@ -9,7 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from megjax.core.cpu import LANES, keep_rolled, materialize, reshaped, scatter, together, vectorized
+from megjax.core.cpu import (
+    LANES,
+    keep_rolled,
+    materialize,
+    reshaped,
+    scatter,
+    together,
+    vectorized,
+    zeros,
+)
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, is_half, remainder, select, total
 from megjax.core.tables import positions
@@ -68,7 +77,8 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
     shape = shape_of(cotangent, covers)
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
-        inner, weigh = gradient.shape[-1], functools.partial(share, problem)
+        inner = gradient.shape[-1]
+        weigh: Callable[..., Any] = functools.partial(share, problem)
         if max(cover.reach for cover in covers) > _WEIGHED_READS:
             shares = weigh([cover.windows for cover in covers], positions(gradient.shape[1:-1]))
             gradient, weigh = vectorized(widen(gradient) * shares), lambda *_: 1
@@ -203,10 +213,11 @@ def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Arra
         cell = (outer * pixels + plane_index(windows, where, offsets)) * shape[-1] + lane
     if scatters_in_place(problem) and is_half(dtype):
         # XLA would widen the whole gradient. Each cell gets one term, so its bits will do.
-        bits = scatter(jnp.zeros(math.prod(shape), jnp.uint16), cell, cotangent.view(jnp.uint16))
+        bits = scatter(zeros([math.prod(shape)], jnp.uint16), cell, cotangent.view(jnp.uint16))
         return bits.view(dtype).reshape(shape)
-    zeros = jnp.zeros(math.prod(shape), compute_dtype(dtype))
-    return scatter(zeros, cell, widen(cotangent)).reshape(shape)
+    return scatter(zeros([math.prod(shape)], compute_dtype(dtype)), cell, widen(cotangent)).reshape(
+        shape
+    )
 
 
 def is_vectorized(problem: Problem, inner: int) -> bool:

@@ -84,7 +84,7 @@ def scatter_to_cells(
         counts = (cell >= 0) & is_new[:, None, None]
         return jnp.where(counts, index, -1), values.astype(extents.wide)
 
-    zeros = jnp.zeros(problem.results[0].size, extents.wide)
+    zeros = cpu.zeros([problem.results[0].size], extents.wide)
     runs = math.ceil(problem.output.size / _RUN)
     sums = cpu.scatter_in_runs(zeros, len(bins.image), runs, updates)
     return sums.reshape(problem.results[0].shape)
