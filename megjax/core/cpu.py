@@ -102,7 +102,8 @@ def _long_axes(array: jax.Array) -> list[int]:
 
 def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Computes `array` in its own shape. By way of one axis, or a size of 1 costs a copy."""
-    return materialize(materialize(array).ravel()).reshape(shape)
+    flat: jax.Array = lax.optimization_barrier(materialize(array).ravel())
+    return flat.reshape(shape)
 
 
 def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:

@@ -79,8 +79,9 @@ def tap_weight(fraction: jax.Array, interpolation: str, tap: int) -> Value:
     if interpolation != "cubic":
         return 1.0 if interpolation == "nearest" else fraction if tap else 1 - fraction
     # Factored, so that the weights at a whole position are exactly 0, 1, 0, 0.
-    a, t = _CUBIC_A, fraction if tap < 2 else 1 - fraction
-    return ((a + 2) * t - (a + 3)) * t * t + 1 if tap in (1, 2) else a * t * (t - 1) * (t - 1)
+    both = fraction * (1 - fraction)
+    near, far = (fraction, 1 - fraction) if tap < 2 else (1 - fraction, fraction)
+    return far + both * (1 - (_CUBIC_A + 2) * near) if tap in (1, 2) else _CUBIC_A * both * far
 
 
 def tap_slope(fraction: jax.Array, interpolation: str, tap: int) -> Value:

@@ -161,10 +161,12 @@ class Footprint:
         first, axes = together((self.first, self.axes))
         return replace(self, first=first, axes=axes)
 
+    @property
+    def without_slopes(self) -> Self:
+        return replace(self, axes=[axis._replace(direction=None) for axis in self.axes])
+
     def stored_weights(self) -> Self:
-        """Drops what only the slopes need."""
-        axes = [axis._replace(direction=None) for axis in self.axes]
-        return replace(self, axes=axes).stored_whole()
+        return self.without_slopes.stored_whole()
 
     @cached_property
     def stencil(self) -> Stencil:
@@ -175,22 +177,35 @@ class Footprint:
         ]
         return Stencil(axes, self.table.sizes)
 
+    def blend(self, read: Callable[[int], jax.Array]) -> jax.Array:
+        """Interpolates what `read` gives at each corner's offset."""
+        table, zero = self.table, self.table.zero_weight()
+        if table.sampling.interpolation != "cubic":
+            return self.stencil.blend_by_axis(read, None if table.is_finite else zero)
+
+        def along(axis: int, offset: int) -> Value:
+            if axis == len(self.axes):
+                return read(offset)
+            beyond, step = self.axes[axis].beyond, math.prod(table.sizes[axis + 1 :])
+            values = [along(axis + 1, offset + tap * step) for tap in table.taps[axis]]
+            terms = (tap_weight(beyond, "cubic", tap) * value for tap, value in enumerate(values))
+            # Weights are 0 only at a whole position, so one test serves all four.
+            return select(table.is_finite or beyond != zero, scalars.total(terms), values[1])
+
+        return jnp.where(self.axes[0].beyond < zero, 0, along(0, 0))
+
     @property
     def unmasked(self) -> Stencil:
-        """Like `stencil`, for pixels with `claims`, but no weight is 0, so none needs a test.
+        """Like a linear `stencil`, for pixels with `claims`, but no weight is 0 and needs a test.
 
         Such a tap moves to a cell that counts anyway, and weighs too little to change a finite sum.
         """
         faint = jnp.finfo(self.table.extents.wide).tiny
 
         def moved(beyond: jax.Array, taps: Sequence[Tap]) -> Iterator[Tap]:
-            centre = (len(taps) - 1) // 2
-            before, after = (centre + flag.astype(jnp.int32) for flag in (beyond >= 1, beyond > 0))
-            for number, tap in enumerate(taps, -centre):
-                # Only the outer taps' weights are negative, and XLA would fold `1 + faint`.
-                lifted = jnp.where(tap.weight < faint, faint, tap.weight)
-                weight = lifted if number in (0, 1) else tap.weight + faint
-                yield Tap(before + number * (after - before), weight)
+            for tap, is_second in zip(taps, (beyond >= 1, beyond > 0), strict=False):
+                weight = jnp.where(tap.weight < faint, faint, tap.weight)
+                yield Tap(is_second.astype(jnp.int32), weight)
 
         axes = zip(self.axes, self.stencil.axes, strict=True)
         return Stencil([list(moved(axis.beyond, taps)) for axis, taps in axes], self.table.sizes)
@@ -211,8 +226,8 @@ class Footprint:
         @cache
         def index(group: int) -> jax.Array:
             # The bound changes nothing, but gives each group of gathers an index of its own.
-            first = jnp.minimum(self.first.astype(jnp.uint32), np.uint32(2**32 - 1 - group))
-            return (expand(first) + jnp.uint32(plane)) * width
+            first = jnp.minimum(self.first, 2**31 - 1 - group)
+            return (expand(first.astype(jnp.uint32)) + jnp.uint32(plane)) * width
 
         def read(values: jax.Array, offset: int) -> jax.Array:
             view = view_after(values, offset, farthest)
@@ -285,6 +300,9 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
         cell = _as_cell(jnp.where(is_mirrored, mirrored, phase))
         beyond = jnp.where(is_mirrored, 1 - fraction, fraction)
         direction = as_float(jnp.where(is_mirrored, -1, 1))
+    if interpolation == "cubic":
+        # A whole position is then always at its second tap.
+        cell, beyond = cell + (beyond >= 1), jnp.where(beyond >= 1, 0, beyond)
     if margin:
         return cell + margin - (interpolation == "cubic"), Axis(beyond, direction)
     if border == "reflect" or size == 1:

@@ -28,7 +28,7 @@ def sample(by_rows: bool, problem: Problem, x: jax.Array, *where: jax.Array) -> 
 
 def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Array:
     table, extents = footprint.table, footprint.table.extents
-    footprint = footprint.only(site.live, _dead_position(site))
+    footprint = footprint.only(site.live, _dead_position(site)).without_slopes
     y = (_blend_unmasked if _has_long_rows(table) else _blend)(footprint, values)
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         spread, _ = table.over_output()
@@ -42,7 +42,8 @@ def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Arr
 
 def _has_long_rows(table: Table) -> bool:
     loads = len(table.corners) * table.extents.channels // cpu.LANES
-    return table.by_rows and loads > _MASKED_LOADS and not table.is_finite
+    masks_each_tap = table.sampling.interpolation == "linear" and not table.is_finite
+    return table.by_rows and masks_each_tap and loads > _MASKED_LOADS
 
 
 def _blend(footprint: Footprint, values: jax.Array) -> jax.Array:
@@ -59,9 +60,7 @@ def _blend(footprint: Footprint, values: jax.Array) -> jax.Array:
     else:
         read = footprint.reader(arrange, plane)
         reads = [partial(read, column) for column in table.columns(values)]
-    stencil = footprint.map_axes(expand).stencil
-    zero = None if table.is_finite else table.zero_weight()
-    ys = [stencil.blend_by_axis(read_column, zero) for read_column in reads]
+    ys = list(map(footprint.map_axes(expand).blend, reads))
     return table.join(ys, values, spread(footprint.first) + plane)
 
 
