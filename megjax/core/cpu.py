@@ -84,9 +84,12 @@ def needs_sharing_out(array: jax.Array) -> bool:
 
 
 def _shared_out(array: jax.Array) -> jax.Array:
-    """Reshapes an array whose outermost axis does not suit the threads that divide it."""
+    """Reshapes an array whose outermost axis does not suit the threads that divide it.
+
+    A flat one stays so, since it is often made flat to keep XLA from copying it.
+    """
     outermost, *inner = _long_axes(array)
-    if jnp.size(array) < 2**16:
+    if jnp.size(array) < 2**16 or array.ndim == 1:
         return array
     if outermost in _UNSHARED and math.prod(inner[1:]) >= 2 * VECTOR_RUN:
         return array.reshape(-1, *inner[1:])
@@ -102,13 +105,12 @@ def _long_axes(array: jax.Array) -> list[int]:
 
 def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     """Computes `array` in its own shape. By way of one axis, or a size of 1 costs a copy."""
-    flat: jax.Array = lax.optimization_barrier(materialize(array).ravel())
-    return flat.reshape(shape)
+    return materialize(materialize(array).ravel()).reshape(shape)
 
 
 def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
     """Filled in one loop. LLVM would fill a short row value by value."""
-    return materialize(jnp.zeros(math.prod(shape), dtype)).reshape(shape)
+    return materialize(jnp.zeros((1, math.prod(shape)), dtype)).reshape(shape)
 
 
 def take(table: jax.Array, rows: jax.Array) -> jax.Array:

@@ -26,7 +26,7 @@ from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, is_half, lowest, select, total
 from megjax.pooling.cpu import halves, passes
 from megjax.pooling.cpu.chunks import Chunks
-from megjax.pooling.cpu.passes import Planner, shape_of, share
+from megjax.pooling.cpu.passes import Goal, Planner, shape_of, share
 from megjax.pooling.cpu.reads import Pass, widen
 from megjax.pooling.geometry import Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
@@ -63,13 +63,13 @@ def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
     return (Windows(cells, 1, cells, cells),) if is_global(windows) else windows
 
 
-def _passes(problem: Problem, x: jax.Array, plan: Planner, compares: bool) -> list[Pass]:
+def _passes(problem: Problem, x: jax.Array, plan: Planner, goal: Goal) -> list[Pass]:
     windows = swept(windows_of(problem))
-    return plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows, x.dtype, compares)
+    return plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows, x.dtype, goal)
 
 
 def maximum(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.Array:
-    every = _passes(problem, x, plan, compares=True)
+    every = _passes(problem, x, plan, "maxima")
     y = functools.reduce(lambda y, one: materialize(_pass_maximum(one, y)), every, x)
     return y.reshape(shape_of(x, windows_of(problem)))
 
@@ -137,7 +137,7 @@ def maximum_with_offsets(
     windows = windows_of(problem)
     # Equality is safe only between values that are in memory, and so are not computed twice.
     y, offsets, none = materialize(x.ravel()), None, area(windows)
-    for one in _passes(problem, x, plan, compares=True):
+    for one in _passes(problem, x, plan, "offsets"):
         best = _pass_maximum(one, y)
         if is_apart := _is_apart(one, best):
             # A barrier also keeps the two fusions from sharing their reads.
@@ -151,7 +151,7 @@ def maximum_with_offsets(
 
 def average(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.Array:
     windows, wide, y = windows_of(problem), compute_dtype(x.dtype), x
-    for number, one in enumerate(_passes(problem, x, plan, compares=False)):
+    for number, one in enumerate(_passes(problem, x, plan, "sums")):
         y = vectorized(y) if number else y
         terms = (step.read(y, 0).astype(wide) for step in one.steps)
         y = total(terms) * share(problem, one.sweeps, one.positions)

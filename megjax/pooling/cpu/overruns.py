@@ -18,6 +18,7 @@ from megjax.core.cpu import materialize, take_runs, view_after
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, clip
 from megjax.core.tables import positions
+from megjax.pooling.cpu.passes import Goal
 from megjax.pooling.cpu.reads import Convert, Pass, Step, masked
 from megjax.pooling.geometry import Source, Sweep, windows_behind
 
@@ -73,9 +74,7 @@ def _source(sweep: Sweep, index: Value, tested: Value, step: int) -> Source:
     return Source(clip(index * stride + offset, 0, sweep.size - 1), tap, valid)
 
 
-def _plan(
-    shape: Sequence[int], sweeps: Sequence[Any], _: Any, compares: bool = False
-) -> list[Pass]:
+def _plan(shape: Sequence[int], sweeps: Sequence[Any], _: Any, goal: Goal = "sums") -> list[Pass]:
     inner, stride = shape[-1], sweeps[-1].tile(1).advance
     # The inner loop is one run, along the axes from this one on.
     split = 0 if joins_plane(sweeps, inner) else len(sweeps) - 1
@@ -105,7 +104,7 @@ def _plan(
         return masked(valid, runs.reshape(*start.shape, -1), fill, convert)
 
     # A clamped row is another of the same window, which a maximum may read again.
-    unmasked = split if compares and all(sweep.dilation == 1 for sweep in sweeps) else 0
+    unmasked = split if goal != "sums" and all(sweep.dilation == 1 for sweep in sweeps) else 0
     steps = []
     for numbers, shift in shifts.items():
         cells, taps, valid = zip(*map(_source, sweeps, where, tested, numbers), strict=True)

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from megjax.core.cpu import (
     is_ragged,
 )
 from megjax.core.problem import Problem
-from megjax.core.scalars import Value, compute_dtype, product
+from megjax.core.scalars import Value, compute_dtype, is_half, product
 from megjax.pooling.cpu import reads
 from megjax.pooling.cpu.chunks import cut_all
 from megjax.pooling.cpu.reads import Pass
@@ -28,6 +28,8 @@ MAX_REACH = 64
 # Above this many reads per result, one pass per axis is cheaper than one for all. Windows that
 # hardly overlap save no reads that way, and have the higher limit.
 _FUSED_STEPS, _SPARSE_STEPS = 9, 40
+
+type Goal = Literal["sums", "maxima", "offsets"]
 
 # Takes the arguments of `plan`.
 type Planner = Callable[..., list[Pass]]
@@ -85,21 +87,16 @@ def is_one_pass(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
 
 
 def plan(
-    shape: Sequence[int], sweeps: Sequence[Sweep], dtype: Any, compares: bool = False
+    shape: Sequence[int], sweeps: Sequence[Sweep], dtype: Any, goal: Goal = "sums"
 ) -> list[Pass]:
-    """The passes, outermost axis first. Each takes the last one's results as they are.
-
-    Args:
-      compares: they find maxima, so a cell may be read twice.
-    """
+    """The passes, outermost axis first. Each takes the last one's results as they are."""
     sweeps, inner = _as_one_channel(sweeps, shape[-1])
     shape, wide = [*shape[:-2], sweeps[-1].size, inner], is_wide(sweeps, inner, dtype)
-    gathered = functools.partial(reads.gathered, repeats=compares)
+    gathered = functools.partial(reads.gathered, repeats=goal != "sums")
     if is_one_pass(sweeps, shape[-1], dtype):
         reader = gathered if wide and not all(map(_is_plain, sweeps)) else reads.sliced
         return [reader(tuple(shape), 1, sweeps)]
 
-    compares_cells = compares and shape[-1] == 1
     passes, stages = [], cut_all(sweeps, shape[-1])
     shifts = not wide and len(sweeps) > 1 and _can_shift(stages[-1][1])
     for axis, (shortening, sweep) in enumerate(stages, 1):
@@ -112,7 +109,7 @@ def plan(
             passes.append(reads.shifted(tuple(shape), sweep))
         elif axis == len(sweeps) and shape[-1] == 1 and _joins_rows(sweep):
             passes.append(reads.joined(math.prod(shape[:axis]), sweep))
-        elif axis == len(sweeps) and not wide and _repays_padding(sweep, compares_cells):
+        elif axis == len(sweeps) and not wide and _repays_padding(sweep, inner, dtype, goal):
             passes.append(reads.padded(tuple(shape), sweep))
         elif _is_plain(sweep) or (_is_forward(sweep) and math.prod(shape[axis + 1 :]) < VECTOR_RUN):
             passes.append(reads.sliced(tuple(shape), axis, [sweep]))
@@ -147,13 +144,16 @@ def _can_shift(sweep: Sweep) -> bool:
     return (windows.count - 1) * windows.stride < windows.size
 
 
-def _repays_padding(sweep: Sweep, compares_cells: bool) -> bool:
+def _repays_padding(sweep: Sweep, inner: int, dtype: Any, goal: Goal) -> bool:
     """Whether a padded copy costs less than a branch or a gather at each step."""
     windows = windows_behind(sweep)
     if not sweep.regular or _is_plain(sweep) or windows.extent > windows.size:
         return False
-    # LLVM peels off the padding at one end. With some at both, it compares in scalar code.
-    is_scalar = compares_cells and windows.before > 0 and windows.overhang > 0
-    return windows.stride == 1 or (
-        _is_forward(sweep) and windows.overlap >= (2 if is_scalar else 4)
-    )
+    if windows.stride == 1 or not _is_forward(sweep):
+        return windows.stride == 1
+    # LLVM peels off the padding at one end. With some at both, all but float sums stay scalar.
+    has_both = inner == 1 and windows.before > 0 and windows.overhang > 0
+    is_scalar = has_both if is_half(dtype) else inner == 1 and goal == "offsets"
+    if is_scalar and windows.size >= reads.COPIED_ROW:
+        return True
+    return windows.overlap >= (2 if has_both and goal != "sums" else 4)

@@ -32,6 +32,9 @@ from megjax.pooling.geometry import Covers, Source, Sweep, Windows
 # Short rows are joined into runs of about this length, so that few lanes are left over.
 _FLAT_RUN = 256
 
+# The shortest row that repays a call to copy it.
+COPIED_ROW = 64
+
 
 type Convert = Callable[[jax.Array], jax.Array]
 
@@ -231,6 +234,17 @@ def along_row(cells: int, inner: int) -> Value:
     return quotient(lax.broadcasted_iota(jnp.int32, (1, cells * inner), 1), inner)
 
 
+def _pad_rows(rows: jax.Array, fill: Value, before: int, after: int) -> jax.Array:
+    """A pad tests each value's place, whereas a concatenation calls `memcpy` for each row."""
+    fill = jnp.asarray(fill or 0, rows.dtype)
+    if rows.shape[1] < COPIED_ROW or min(before, after) < 0:
+        return materialize(lax.pad(rows, fill, [(0, 0, 0), (before, after, 0)]))
+    left, right = (lax.broadcast(fill, (len(rows), width)) for width in (before, after))
+    # Reshaping it for the threads would make it a loop like any other.
+    joined: jax.Array = lax.optimization_barrier(jnp.hstack(materialize([left, rows, right])))
+    return joined
+
+
 def padded(shape: tuple[int, ...], sweep: Sweep) -> Pass:
     inner, (stride, (terms,)) = shape[-1], sweep.tile(1)
     offsets, span = [offset for offset, _ in terms], (sweep.count - 1) * stride + 1
@@ -238,9 +252,8 @@ def padded(shape: tuple[int, ...], sweep: Sweep) -> Pass:
     where = along_row(sweep.count, inner)
 
     def read(offset: int, array: jax.Array, fill: Value, convert: Convert) -> jax.Array:
-        rows, pads = array.reshape(-1, sweep.size * inner), (before * inner, after * inner, 0)
         # XLA merges the steps' equal copies into one.
-        rows = materialize(lax.pad(rows, jnp.asarray(fill or 0, rows.dtype), [(0, 0, 0), pads]))
+        rows = _pad_rows(array.reshape(-1, sweep.size * inner), fill, before * inner, after * inner)
         cells = rows.reshape(len(rows), -1, inner)
         cells = lax.slice_in_dim(cells, before + offset, before + offset + span, stride, 1)
         return convert(cells).reshape(len(rows), -1)
