@@ -109,6 +109,9 @@ def test_long_windows_keep_narrow_values_exact(dtype, dilation):
         ("NWC", (2, 3, 41), {"kernel_size": 8, "stride": 2, "padding": 3, "ceil_mode": True}),
         ("NCW", (1, 2, 30), {"kernel_size": 4, "stride": 1, "padding": 1, "dilation": 3}),
         ("NHWC", (2, 3, 9, 21), {"kernel_size": (2, 4), "stride": (2, 1)}),
+        # Long enough to be concatenated, and for an average to weigh its sources ahead.
+        ("NCW", (2, 2, 70), {"kernel_size": 3, "stride": 2, "padding": 1}),
+        ("NWC", (1, 3, 23), {"kernel_size": 17, "stride": 1, "padding": 8}),
     ],
 )
 def test_rows_are_read_from_a_padded_copy(layout, shape, window):
@@ -240,11 +243,21 @@ def test_roi_pool_counts_each_box_once_where_its_runs_overlap(layout, monkeypatc
         case("roi_pool", layout, noise(2, 3, 9, 11), rois, output_size=2).check_input_gradient()
 
 
-@pytest.mark.parametrize("dtype", [bool, np.complex64, jnp.bfloat16, np.int32])
+@pytest.mark.parametrize(
+    "dtype", [bool, np.complex64, pytest.param(jnp.bfloat16, marks=pytest.mark.quick), np.int32]
+)
 def test_short_runs_of_any_dtype_are_repeated_exactly(dtype):
     x = np.resize([0, -0.0, 1, -3, 7], (2, 3, 8)).astype(dtype)
     with running_on("cpu", "cpu_broadcast"):
         assert np.asarray(megjax.repeat(x, 2, axis=1)).tobytes() == np.repeat(x, 2, 1).tobytes()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("dtype", "times"), [(bool, 2), (np.int8, 3), (np.float32, 5)])
+def test_an_odd_number_of_elements_is_repeated_in_lines(dtype, times):
+    x = rng.integers(-3, 4, (3, 135, 81)).astype(dtype)
+    with running_on("cpu", "cpu_broadcast"):
+        np.testing.assert_array_equal(megjax.repeat(x, times, axis=2), np.repeat(x, times, 2))
 
 
 def test_the_map_gradient_of_many_planes_adds_up_over_passes(monkeypatch):

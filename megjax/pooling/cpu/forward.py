@@ -119,11 +119,13 @@ def _first_best(
     is_best, convert, top, kind, greatest = scoring
     # LLVM would narrow known integers to bytes, and then repack each test to match.
     unknown_top, scores = materialize(jnp.asarray(top)), []
+    # With the maximum's own fill, its padded copy serves again.
+    fill = lowest(x.dtype).item() if one.copies else None
     for step in one.steps:
         score = unknown_top - jnp.asarray(select(step.valid, step.tap, none), top.dtype)
         if offsets is not None:
             score -= step.read(offsets).astype(top.dtype) * math.prod(w.taps for w in one.sweeps)
-        scores.append(jnp.where(is_best(step.read(x, None, convert)), score.view(kind), 0))
+        scores.append(jnp.where(is_best(step.read(x, fill, convert)), score.view(kind), 0))
     if isinstance(one.sweeps[0], Chunks):
         # A chunk's maximum may be a cell that it only repeats, and its offset must still fit.
         scores.append(jnp.broadcast_to((unknown_top - none).view(kind), scores[0].shape))

@@ -151,7 +151,8 @@ def _repays_padding(sweep: Sweep, inner: int, dtype: Any, goal: Goal) -> bool:
         return False
     if windows.stride == 1 or not _is_forward(sweep):
         return windows.stride == 1
-    # LLVM peels off the padding at one end. With some at both, all but float sums stay scalar.
+    # LLVM peels off padding at one end, except in a search for offsets. With some at both ends,
+    # it vectorizes only sums, and not those of half precision.
     has_both = inner == 1 and windows.before > 0 and windows.overhang > 0
     is_scalar = has_both if is_half(dtype) else inner == 1 and goal == "offsets"
     if is_scalar and windows.size >= reads.COPIED_ROW:
