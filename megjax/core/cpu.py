@@ -39,9 +39,6 @@ _UNSHARED = (3, 5, 7)
 # Of float32 in one vector.
 LANES = 8
 
-# With many more, XLA stops fusing `together` and writes every read to memory.
-READS_TOGETHER = 16
-
 # Brings an array with one value a pixel to the shape of a fusion's loop.
 type Expand = Callable[[jax.Array], jax.Array]
 
@@ -53,14 +50,11 @@ def materialize[Arrays](arrays: Arrays) -> Arrays:
     return restored
 
 
-def together[Arrays](arrays: Arrays, reads: int = 1) -> Arrays:
+def together[Arrays](arrays: Arrays) -> Arrays:
     """Like `materialize`, but in one fusion, for arrays of one shape that share their work.
 
     Only a reduction can have several results. This one merges two copies, which LLVM sees through.
-    Arrays that share too many `reads` for that get a fusion each.
     """
-    if reads > READS_TOGETHER:
-        return materialize(arrays)
     leaves, structure = jax.tree.flatten(arrays)
     shape = _long_axes(_shared_out(leaves[0]))
     # XLA would not fuse a gather into a broadcast, so the copies are gathered too.

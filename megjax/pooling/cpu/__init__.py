@@ -66,6 +66,9 @@ def _passes_workspace(problem: Problem) -> int:
     shortening, last = ([], windows[0]) if problem.call.like else _stages(problem)[0]
     first = [*shortening, last][0]
     kept = max(image.size * first.count // first.size, problem.output.size)
+    if len(windows) == 1 and windows[0].padded and not shortening:
+        # A padded copy.
+        kept = image.size
     return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))
 
 

@@ -79,9 +79,10 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
         inner = gradient.shape[-1]
         weigh: Callable[..., Any] = functools.partial(share, problem)
-        if max(cover.reach for cover in covers) > _WEIGHED_READS:
+        # Half precision would need a wider copy.
+        if max(cover.reach for cover in covers) > _WEIGHED_READS and not is_half(gradient.dtype):
             shares = weigh([cover.windows for cover in covers], positions(gradient.shape[1:-1]))
-            gradient, weigh = vectorized(widen(gradient) * shares), lambda *_: 1
+            gradient, weigh = vectorized(gradient * shares), lambda *_: 1
         for number, one in enumerate(plan(gradient.shape, covers, cotangent.dtype)):
             gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]
@@ -154,8 +155,7 @@ def _route(
             unsigned = jnp.uint8 if in_bytes else jnp.uint32
             remainders = _remainders(one, cells, period, offsets, unsigned)
             least = jnp.minimum(functools.reduce(jnp.minimum, remainders), period - 1)
-            moved = keep_rolled(gradient), least.astype(offsets.dtype)
-            gradient, offsets = together(moved, reads=len(one.steps))
+            gradient, offsets = together((keep_rolled(gradient), least.astype(offsets.dtype)))
     return gradient
 
 
@@ -215,9 +215,8 @@ def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Arra
         # XLA would widen the whole gradient. Each cell gets one term, so its bits will do.
         bits = scatter(zeros([math.prod(shape)], jnp.uint16), cell, cotangent.view(jnp.uint16))
         return bits.view(dtype).reshape(shape)
-    return scatter(zeros([math.prod(shape)], compute_dtype(dtype)), cell, widen(cotangent)).reshape(
-        shape
-    )
+    sums = zeros([math.prod(shape)], compute_dtype(dtype))
+    return scatter(sums, cell, widen(cotangent)).reshape(shape)
 
 
 def is_vectorized(problem: Problem, inner: int) -> bool:

@@ -11,7 +11,6 @@ import numpy as np
 
 from megjax.core.cpu import (
     LANES,
-    READS_TOGETHER,
     VECTOR_RUN,
     has_scalar_tail,
     in_pairs,
@@ -34,6 +33,9 @@ from megjax.pooling.options import area, offset_dtype, windows_of
 # The bits of the largest float32, and the largest int16.
 _TOP_SCORE: Any = np.int32(0x7F7FFFFF)
 _TOP_SHORT_SCORE: Any = np.int16(0x7FFF)
+
+# Each step reads twice. With many more, XLA stops fusing and writes every read to memory.
+_STEPS_TOGETHER = 16
 
 
 def _greatest(values: Sequence[jax.Array]) -> jax.Array:
@@ -84,7 +86,7 @@ def _is_apart(one: Pass, best: jax.Array) -> bool:
     Together, half precision costs a copy, and the bytes of offsets make a short row scalar.
     """
     is_short = LANES < _run_of(best) < VECTOR_RUN
-    return is_half(best.dtype) or is_short or len(one.steps) > READS_TOGETHER
+    return is_half(best.dtype) or is_short or len(one.steps) > _STEPS_TOGETHER
 
 
 class _Scoring(NamedTuple):
