@@ -97,7 +97,7 @@ def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
         # LLVM would call a function to round each value that it moves.
         y = _disguised(y, [])
     y = y if joins else _along_runs(problem, y)
-    return cpu.reshaped(y.view(x.dtype), problem.output.shape)
+    return cpu.reshaped(y if y.dtype == x.dtype else y.view(x.dtype), problem.output.shape)
 
 
 def _disguised(values: jax.Array, shape: list[int]) -> jax.Array:
