@@ -87,7 +87,7 @@ def _shared_out(array: jax.Array) -> jax.Array:
         return array
     if outermost in _UNSHARED and math.prod(inner[1:]) >= 2 * VECTOR_RUN:
         return array.reshape(-1, *inner[1:])
-    if outermost % 2 and math.prod(inner) < VECTOR_RUN:
+    if outermost % 2 and math.prod(inner) < VECTOR_RUN and _line_of(outermost) < outermost:
         # Two threads with unequal shares test their bounds at each step, in scalar code.
         return array.reshape(-1, _line_of(outermost), *inner)
     return array

@@ -71,26 +71,30 @@ class Stencil:
                 terms.append(self.weigh(weight, self._filled(read(offset), inside)))
         return [total(lane) for lane in zip(*terms, strict=True)]
 
-    def blend_by_axis(self, read: Callable[[Any], jax.Array], zero: Value) -> jax.Array:
+    def fold(
+        self, read: Callable[[Any], jax.Array], interpolate: Callable[[int, list[jax.Array]], Value]
+    ) -> jax.Array:
         """Interpolates one axis at a time, so that one test of a weight serves many taps.
 
-        Every tap must be inside. A weight that equals `zero` silences NaN and infinity too.
-        Without those, pass None.
+        Every tap must be inside. `interpolate` takes an axis, and the values at its taps.
         """
 
         def along(axis: int, offset: Value) -> jax.Array:
             if axis == len(self.axes):
                 return read(offset).astype(jnp.result_type(self.axes[0][0].weight))
-            blended: Value = 0
-            for number, tap in enumerate(self.axes[axis]):
-                term = tap.weight * along(
-                    axis + 1, offset + tap.cell * math.prod(self.sizes[axis + 1 :])
-                )
-                counts = zero is None or tap.weight != zero
-                blended = select(counts, blended + term if number else term, blended)
-            return jnp.asarray(blended)
+            step = math.prod(self.sizes[axis + 1 :])
+            values = [along(axis + 1, offset + tap.cell * step) for tap in self.axes[axis]]
+            return jnp.asarray(interpolate(axis, values))
 
         return along(0, 0)
+
+    def sum_along(self, axis: int, values: Sequence[jax.Array], zero: Value = None) -> Value:
+        """The weighted sum of one axis. A weight equal to `zero` silences NaN and infinity too."""
+        blended: Value = 0
+        for number, (tap, value) in enumerate(zip(self.axes[axis], values, strict=True)):
+            term, counts = tap.weight * value, zero is None or tap.weight != zero
+            blended = select(counts, blended + term if number else term, blended)
+        return blended
 
     def spread(
         self, cotangent: Lanes, live: Value = True

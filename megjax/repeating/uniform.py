@@ -87,23 +87,18 @@ def _repeat(problem: Problem, x: jax.Array) -> jax.Array:
 
 def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
     (shape, copies), (count, run) = _merged(problem), _last_copies(problem)
-    y, joins = _broadcast(x, shape, copies), _joins_last_axes(problem)
-    if joins:
-        shape = [*shape[:-2], math.prod(shape[-2:])]
-    y = y.reshape(_in_lines(shape))
-    if _fills_few_bytes(problem):
-        y = _disguised(y, [count])
-    elif jax.__version_info__ < (0, 12) and x.dtype == jnp.bfloat16 and run > 1 and not joins:
-        # LLVM would call a function to round each value that it moves.
-        y = _disguised(y, [])
-    y = y if joins else _along_runs(problem, y)
-    return cpu.reshaped(y if y.dtype == x.dtype else y.view(x.dtype), problem.output.shape)
-
-
-def _disguised(values: jax.Array, shape: list[int]) -> jax.Array:
-    """Their bits, flipped by zeros of some `shape` that the compiler cannot see."""
-    bits = f"uint{8 * values.dtype.itemsize}"
-    return values.view(bits) ^ cpu.zeros(shape, bits)
+    fills = _fills_few_bytes(problem)
+    joins = _joins_last_axes(problem) and not fills
+    loops = _in_lines([*shape[:-2], math.prod(shape[-2:])] if joins else shape)
+    y = _broadcast(x, shape, copies).reshape(loops)
+    # LLVM would call a function to round each value that it moves.
+    rounds = jax.__version_info__ < (0, 12) and x.dtype == jnp.bfloat16 and run > 1 and not joins
+    if not (fills or rounds):
+        return cpu.reshaped(y if joins else _along_runs(problem, y), problem.output.shape)
+    # The bits are flipped by zeros that the compiler cannot see.
+    bits = f"uint{8 * x.dtype.itemsize}"
+    y = _along_runs(problem, y.view(bits) ^ cpu.zeros([count] if fills else [], bits))
+    return cpu.reshaped(y.view(x.dtype), problem.output.shape)
 
 
 def _fills_few_bytes(problem: Problem) -> bool:
@@ -137,8 +132,7 @@ def _joins_last_axes(problem: Problem) -> bool:
     """One loop along both divides, which costs little as a shift, or if it is unrolled."""
     (count, run), itemsize = _last_copies(problem), problem.output.dtype.itemsize
     if run == 1:
-        is_shift = count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES)
-        return is_shift and not _fills_few_bytes(problem)
+        return count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES)
     is_ragged = cpu.LANES < run < cpu.VECTOR_RUN and (itemsize < 4 or cpu.is_ragged(run))
     return count * run <= _UNROLLED and (run < cpu.LANES // 2 or is_ragged)
 

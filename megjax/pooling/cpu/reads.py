@@ -251,12 +251,20 @@ def padded(shape: tuple[int, ...], sweep: Sweep) -> Pass:
     before, after = -min(offsets), max(offsets) + span - sweep.size
     where = along_row(sweep.count, inner)
 
+    # Each entry holds its array too, so that no other can take its `id`.
+    copies: dict[tuple[int, Value], tuple[jax.Array, jax.Array]] = {}
+
+    def copy_of(array: jax.Array, fill: Value) -> jax.Array:
+        if (key := (id(array), fill)) not in copies:
+            rows = array.reshape(-1, sweep.size * inner)
+            rows = _pad_rows(rows, fill, before * inner, after * inner)
+            copies[key] = rows.reshape(len(rows), -1, inner), array
+        return copies[key][0]
+
     def read(offset: int, array: jax.Array, fill: Value, convert: Convert) -> jax.Array:
-        # XLA merges the steps' equal copies into one.
-        rows = _pad_rows(array.reshape(-1, sweep.size * inner), fill, before * inner, after * inner)
-        cells = rows.reshape(len(rows), -1, inner)
-        cells = lax.slice_in_dim(cells, before + offset, before + offset + span, stride, 1)
-        return convert(cells).reshape(len(rows), -1)
+        start = before + offset
+        cells = lax.slice_in_dim(copy_of(array, fill), start, start + span, stride, 1)
+        return convert(cells).reshape(len(cells), -1)
 
     steps = []
     for offset, tap in terms:

@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple, Self
 
 import jax
@@ -181,18 +181,16 @@ class Footprint:
         """Interpolates what `read` gives at each corner's offset."""
         table, zero = self.table, self.table.zero_weight()
         if table.sampling.interpolation != "cubic":
-            return self.stencil.blend_by_axis(read, None if table.is_finite else zero)
+            sum_along = partial(self.stencil.sum_along, zero=None if table.is_finite else zero)
+            return self.stencil.fold(read, sum_along)
+        stencil = replace(self, is_between=True).stencil
 
-        def along(axis: int, offset: int) -> Value:
-            if axis == len(self.axes):
-                return read(offset)
-            beyond, step = self.axes[axis].beyond, math.prod(table.sizes[axis + 1 :])
-            values = [along(axis + 1, offset + tap * step) for tap in table.taps[axis]]
-            terms = (tap_weight(beyond, "cubic", tap) * value for tap, value in enumerate(values))
+        def interpolate(axis: int, values: list[jax.Array]) -> Value:
             # Weights are 0 only at a whole position, so one test serves all four.
-            return select(table.is_finite or beyond != zero, scalars.total(terms), values[1])
+            is_fraction = table.is_finite or self.axes[axis].beyond != zero
+            return select(is_fraction, stencil.sum_along(axis, values), values[1])
 
-        return jnp.where(self.axes[0].beyond < zero, 0, along(0, 0))
+        return jnp.where(self.axes[0].beyond < zero, 0, stencil.fold(read, interpolate))
 
     @property
     def unmasked(self) -> Stencil:

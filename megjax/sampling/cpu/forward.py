@@ -70,7 +70,7 @@ def _blend_unmasked(footprint: Footprint, values: jax.Array) -> jax.Array:
     first = footprint.first if footprint.is_between else footprint.claims
     own = replace(footprint, first=first).stored_whole().map(spread)
     stencil = own.map_axes(table.expand_channels).unmasked
-    y = stencil.blend_by_axis(lambda offset: cpu.take(values, own.first + offset[..., 0]), None)
+    y = stencil.fold(lambda offset: cpu.take(values, own.first + offset[..., 0]), stencil.sum_along)
     y = select(own.is_between or own.first[..., None] >= 0, y, 0)
     return table.join([y], values, own.first)
 
