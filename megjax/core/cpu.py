@@ -107,6 +107,17 @@ def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
     return materialize(jnp.zeros((1, math.prod(shape)), dtype)).reshape(shape)
 
 
+def narrowed(values: jax.Array, dtype: Any) -> jax.Array:
+    """`values.astype(dtype)`, as a fusion's last step. XLA takes twice as long to round bfloat16.
+
+    It guards against a NaN whose low bits are set, which no arithmetic on bfloat16 gives.
+    """
+    if dtype != jnp.bfloat16 or values.dtype != jnp.float32:
+        return values.astype(dtype)
+    bits = values.view(jnp.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16).view(dtype)
+
+
 def take(table: jax.Array, rows: jax.Array) -> jax.Array:
     """`table[rows]`. XLA clamps the rows, and an unsigned one needs only half of that check."""
     numbers = lax.GatherDimensionNumbers(
@@ -354,7 +365,7 @@ def as_rows(images: jax.Array, layout: Layout) -> jax.Array:
 
 
 def from_rows(rows: jax.Array, like: Spec, layout: Layout) -> jax.Array:
-    rows = rows.astype(like.dtype)
+    rows = narrowed(rows, like.dtype)
     if not layout.channels_last:
         pixels = math.prod(layout.spatial_shape(like.shape))
         rows = swap_last_axes(reshaped(rows, (-1, pixels, rows.shape[-1])))

@@ -169,7 +169,7 @@ def _sum_slices(problem: Problem, cotangent: jax.Array) -> jax.Array:
         return expanded[index].astype(sum_dtype(cotangent.dtype))
 
     sums = total(map(copy, itertools.product(*(range(shape[a]) for a in copies))))
-    sums = _along_runs(problem, sums)
+    sums = cpu.narrowed(_along_runs(problem, sums), cotangent.dtype)
     return cpu.materialize(sums) if cpu.needs_sharing_out(sums) else sums
 
 

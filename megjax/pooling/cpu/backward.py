@@ -13,6 +13,7 @@ from megjax.core.cpu import (
     LANES,
     keep_rolled,
     materialize,
+    narrowed,
     reshaped,
     scatter,
     together,
@@ -46,11 +47,8 @@ def _summand(windows: int, values: jax.Array) -> jax.Array:
 
 def _summed(sums: jax.Array, dtype: Any) -> jax.Array:
     """Ends the fusion of a sum of `_summand`s."""
-    return (
-        keep_rolled(sums).view(dtype)
-        if sums.dtype == jnp.int16
-        else keep_rolled(sums.astype(dtype))
-    )
+    sums = keep_rolled(sums)
+    return sums.view(dtype) if sums.dtype == jnp.int16 else narrowed(sums, dtype)
 
 
 def _untile(tiles: jax.Array, shape: Sequence[int], axes: int) -> jax.Array:
@@ -115,7 +113,7 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
             )
         gradient, covers = gradient.reshape(*cotangent.shape[:-2], -1), covers[:-1]
     gradient = spread(gradient, covers) if covers else gradient
-    return vectorized(gradient.astype(cotangent.dtype)).reshape(shape)
+    return materialize(_summed(gradient, cotangent.dtype)).reshape(shape)
 
 
 def _remainders(
@@ -216,7 +214,7 @@ def maximum_by_scatter(problem: Problem, cotangent: jax.Array, offsets: jax.Arra
         bits = scatter(zeros([math.prod(shape)], jnp.uint16), cell, cotangent.view(jnp.uint16))
         return bits.view(dtype).reshape(shape)
     sums = zeros([math.prod(shape)], compute_dtype(dtype))
-    return scatter(sums, cell, widen(cotangent)).reshape(shape)
+    return narrowed(scatter(sums, cell, widen(cotangent)), dtype).reshape(shape)
 
 
 def is_vectorized(problem: Problem, inner: int) -> bool:

@@ -17,6 +17,7 @@ from megjax.core.cpu import (
     is_ragged,
     keep_rolled,
     materialize,
+    narrowed,
     reaches,
     together,
     vectorized,
@@ -163,7 +164,7 @@ def average(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.
         # An average that is not a tie is at least 1 / (2 * area) from one.
         half = 0.5 + 0.25 / area(windows)
         y = (y + jnp.where(y < 0, -half, half)).astype(jnp.int32)
-    return vectorized(y.astype(x.dtype)).reshape(shape_of(x, windows))
+    return materialize(narrowed(keep_rolled(y), x.dtype)).reshape(shape_of(x, windows))
 
 
 def global_average(problem: Problem, x: jax.Array) -> jax.Array:

@@ -37,7 +37,7 @@ def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Arr
     if is_short and extents.dtype.itemsize == 2:
         # Rounding to half precision in the same loop would keep it from being vectorized.
         y = cpu.reshaped(y, [-1])
-    return to_pixel(y, extents.dtype)
+    return to_pixel(y, extents.dtype) if table.is_finite else y
 
 
 def _has_long_rows(table: Table) -> bool:

@@ -141,7 +141,7 @@ class Table:
 
     def unflatten(self, values: jax.Array) -> jax.Array:
         result = self.problem.results[0]
-        values = values.astype(result.dtype)
+        values = cpu.narrowed(values, result.dtype)
         if self.by_rows:
             rows = cpu.reshaped(values, (-1, self.extents.channels))
             return cpu.from_rows(rows, result, self.sampling.layout)
