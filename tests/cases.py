@@ -140,10 +140,17 @@ class Case:
         is_maximum = "max" in repr(self) or self.function == "roi_pool"
         return self(*arrays) if is_maximum else y, y, pullback(self.arrange(self.cotangent))
 
-    def check(self, message="", gradients=True):
+    def check(self, message="", gradients=2):
+        """Checks the value, and so many `gradients`: the input's, then the coordinates'."""
+
+        def run(*arrays):
+            if not (gradients and self.is_float):
+                return self(*arrays), None, None
+            outputs, y, every = self.forward_and_backward(*arrays)
+            return outputs, y, every[:gradients]
+
         with jax.enable_x64(self.dtype == np.float64):
-            run = self.forward_and_backward if gradients else lambda *a: (self(*a), None, None)
-            outputs, y_under_vjp, got = jax.jit(lambda *arrays: run(*arrays))(*self.arrays)
+            outputs, y_under_vjp, got = jax.jit(run)(*self.arrays)
         y, *indices = jax.tree.leaves(outputs)
         assert y.dtype == self.dtype
         for index in indices:

@@ -7,6 +7,8 @@ import pytest
 if not os.path.exists("/dev/nvidiactl"):
     jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 4)
+# Under pytest's deep stacks, giving each operation its traceback is a good part of compiling.
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def pytest_runtest_setup(item):
@@ -23,10 +25,18 @@ def cache_dir(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def _compile_quickly(request):
     """Skips LLVM's optimizations, except where values are checked as users would get them."""
-    name, module = request.node.name, request.path.stem.removeprefix("test_")
-    rules = module in ("transformations", "sharding", "errors", "policy")
-    plain = "interpreted" in name or (module == "algorithms" and name.endswith("-xla]"))
-    jax.config.update("jax_disable_most_optimizations", rules or plain)
+    name, is_marked = request.node.name, request.node.get_closest_marker("unoptimized")
+    plain = "interpreted" in name or (
+        name.startswith("test_matches_oracle") and name.endswith("-xla]")
+    )
+    jax.config.update("jax_disable_most_optimizations", bool(is_marked or plain))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _compile_once(tmp_path_factory):
+    """Many tests compare with the same program."""
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("programs")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True, scope="module")

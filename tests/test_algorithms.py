@@ -14,6 +14,13 @@ def pairs_for(case, backend):
         return eligible(backend, case.forward_and_backward, *case.arrays)
 
 
+def gradients_through(primitive):
+    """How many of the gradients, the input's first, it takes to check a primitive."""
+    if primitive.endswith(("_backward_map", "_backward_boxes")):
+        return 2
+    return int("_backward" in primitive or "_with_" in primitive)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "case",
@@ -33,9 +40,7 @@ def test_matches_oracle(case, backend):
             if all(p.endswith(("_backward", "_backward_image")) for p in primitives):
                 case.check_input_gradient(name)
             else:
-                case.check(
-                    name, gradients=any("_backward" in p or "_with_" in p for p in primitives)
-                )
+                case.check(name, gradients=max(map(gradients_through, primitives)))
 
 
 def test_the_cases_reach_every_algorithm():

@@ -63,7 +63,7 @@ def test_the_maximum_of_many_cells_keeps_nan(size, return_indices):
     x = noise(4, 16, 53, 146)
     x[::2, :, 20, 30] = np.nan
     case("adaptive_max_pool2d", "NCHW", x, output_size=size, return_indices=return_indices).check(
-        gradients=False
+        gradients=0
     )
 
 
@@ -90,7 +90,7 @@ def test_long_windows_are_pooled_in_chunks(function, shape, options, kind, chann
     layout = f"N{axes}C" if channels_last else f"NC{axes}"
     indices = {"return_indices": True} if kind == "max" else {}
     with running_on("cpu", "cpu_passes"):
-        case(function.format(kind), layout, x, **options, **indices).check(gradients=False)
+        case(function.format(kind), layout, x, **options, **indices).check(gradients=0)
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(np.uint8, marks=pytest.mark.quick), jnp.bfloat16])
@@ -99,7 +99,7 @@ def test_long_windows_keep_narrow_values_exact(dtype, dilation):
     x = rng.integers(0, 200, (2, 3, 500)).astype(dtype)
     window = {"kernel_size": 67, "stride": 71, "dilation": dilation, "return_indices": True}
     with running_on("cpu", "cpu_passes"):
-        case("max_pool1d", "NCW", x, **window).check(gradients=False)
+        case("max_pool1d", "NCW", x, **window).check(gradients=0)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +231,7 @@ def test_long_rows_hide_infinity_from_taps_without_weight(interpolation, border,
     positions[0, 0, 0] = np.nan
     layout, options = "NHWC" if len(size) == 2 else "NDHWC", {"interpolation": interpolation}
     with running_on("cpu", "cpu_rows"):
-        case("remap", layout, x, positions, border=border, **options).check(gradients=False)
+        case("remap", layout, x, positions, border=border, **options).check(gradients=0)
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
@@ -258,6 +258,51 @@ def test_an_odd_number_of_elements_is_repeated_in_lines(dtype, times):
     x = rng.integers(-3, 4, (3, 135, 81)).astype(dtype)
     with running_on("cpu", "cpu_broadcast"):
         np.testing.assert_array_equal(megjax.repeat(x, times, axis=2), np.repeat(x, times, 2))
+
+
+def test_an_odd_number_of_cells_is_scattered_to_in_lines():
+    x = noise(1, 3, 135, 165)
+    assert cpu.needs_sharing_out(x.reshape(1, -1))
+    with running_on("cpu", "cpu_scatter"):
+        case("max_pool2d", "NCHW", x, kernel_size=15).check_input_gradient()
+
+
+def test_a_maximum_of_many_steps_writes_none_of_its_reads_to_memory():
+    x = jax.ShapeDtypeStruct((2, 64, 64, 16), np.float32)
+    pool = partial(megjax.max_pool2d, kernel_size=31, stride=1, padding=15, layout="NHWC")
+    with running_on("cpu"):
+        memory = jax.jit(partial(jax.vjp, pool)).lower(x).compile().memory_analysis()
+    assert memory.temp_size_in_bytes <= 4 * 4 * x.size
+
+
+@pytest.mark.quick
+def test_every_bfloat16_and_each_kind_of_remainder_is_rounded_as_by_a_cast():
+    remainders = np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = (np.arange(2**16, dtype=np.uint32)[:, None] << 16 | remainders).view(np.float32)
+    x = np.where(np.isnan(x), x[:, :1], x)
+    with np.errstate(invalid="ignore"):
+        want = x.astype(jnp.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(
+        cpu.narrowed(jnp.asarray(x), jnp.bfloat16).astype(want.dtype), want
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        ("remap", {"border": "replicate"}),
+        ("remap", {"border": "constant", "interpolation": "cubic"}),
+        ("warp_affine", {"border": "constant", "output_size": (3, 3)}),
+    ],
+)
+def test_a_nan_with_all_bits_set_stays_one_in_bfloat16(function, options):
+    nan = np.int32(-1).view(np.float32)
+    where = np.float32(
+        [[[[nan, 1], [1, 1], [-1.5, 0]]]] if function == "remap" else [[[1, 0, nan], [0, 1, 0]]]
+    )
+    x = noise(1, 8, 3, 3, dtype="bfloat16")
+    with running_on("cpu"):
+        case(function, "NHWC", x, where, fill_value=float(nan), **options).check(gradients=0)
 
 
 def test_the_map_gradient_of_many_planes_adds_up_over_passes(monkeypatch):
@@ -307,7 +352,7 @@ def test_merged_taps_add_up_to_the_samples_of_roi_align(ratio):
         case("roi_align", "NHWC", x, rois, **options).check_input_gradient()
         x[1, :, 8], x[1, :, :, 8] = np.nan, np.inf
         case("roi_align", "NHWC", x, rois[-1:], **options | {"sampling_ratio": 0}).check(
-            gradients=False
+            gradients=0
         )
 
 
@@ -319,7 +364,7 @@ def test_taps_that_share_a_word_come_apart_again(layout, channels, dtype):
     # The last words of the table, with taps of no weight.
     positions[1, 0, :2] = [5, 4], [4, 3]
     with running_on("cpu", "cpu_planes" if layout == "NCHW" else "cpu_rows"):
-        case("remap", layout, x, positions, border="constant").check(gradients=False)
+        case("remap", layout, x, positions, border="constant").check(gradients=0)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from megjax.core.problem import Call, Spec
 from megjax.pooling.api import _parse_sliding
 from megjax.pooling.primitives import avg_pool_backward_p, max_pool_backward_p
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.unoptimized]
 
 x = np.ones((2, 3, 8, 8), np.float32)
 flow = np.ones((2, 4, 4, 2), np.float32)

@@ -13,6 +13,13 @@ from tests.cases import TOLERANCES, assert_close
 FOLDER = Path(__file__).parent / "golden"
 GOLDEN = json.loads((FOLDER / "cases.json").read_text())
 MEGENGINE_NAMES = {"sampling_ratio": "sample_points"}
+# An optimization, such as a fused multiply-add, could change these results by more than rounding.
+DELICATE = {"edge", "halves", "integer_rounding", "nan", "neg_inf", "quantized", "ties"}
+
+
+def marks_of(number, case):
+    is_delicate = DELICATE & set(case["tags"])
+    return [pytest.mark.quick] * (number % 30 == 0) + [pytest.mark.unoptimized] * (not is_delicate)
 
 
 def function_of(case):
@@ -26,10 +33,7 @@ def function_of(case):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        pytest.param(case, marks=[pytest.mark.quick] * (i % 30 == 0), id=case["id"])
-        for i, case in enumerate(GOLDEN)
-    ],
+    [pytest.param(case, marks=marks_of(i, case), id=case["id"]) for i, case in enumerate(GOLDEN)],
 )
 def test_golden(case):
     function = function_of(case)

@@ -19,6 +19,8 @@ from megjax.pooling.primitives import max_pool_p
 from tests.functions import FUNCTIONS, every_function
 from tests.test_transformations import assert_trees_close, value_and_gradients
 
+pytestmark = pytest.mark.unoptimized
+
 POOL, REMAP = FUNCTIONS["max_pool2d"], FUNCTIONS["remap"]
 
 

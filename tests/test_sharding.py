@@ -16,6 +16,8 @@ import megjax
 from tests.functions import FUNCTIONS, every_function
 from tests.test_transformations import assert_trees_close
 
+pytestmark = pytest.mark.unoptimized
+
 COLLECTIVE = re.compile(r"all-gather|all-to-all|all-reduce|reduce-scatter|collective-")
 KINDS = pytest.mark.parametrize("kind", ["auto", "explicit", "shard_map"])
 

@@ -14,6 +14,8 @@ from tests.backends import running_on
 from tests.cases import assert_close
 from tests.functions import FUNCTIONS, every_function, normal
 
+pytestmark = pytest.mark.unoptimized
+
 
 def assert_trees_close(got, want, tolerance=1e-4):
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
