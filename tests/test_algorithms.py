@@ -1,5 +1,8 @@
 """The one suite that every algorithm, present and future, must pass."""
 
+import collections
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -21,29 +24,47 @@ def gradients_through(primitive):
     return int("_backward" in primitive or "_with_" in primitive)
 
 
+@functools.cache
+def rota(backend):
+    """For each case, its algorithms' names and primitives in two turns, since compiling is slow.
+
+    The general algorithm takes every case in the first turn, and the others every second one.
+    """
+    seen, every = collections.Counter(), []
+    for case in CASES:
+        pairs, turns = pairs_for(case, backend), ({}, {})
+        for name in sorted({name for _, name in pairs}):
+            primitives = frozenset(primitive for primitive, other in pairs if other == name)
+            turns[name != "xla" and seen[name, primitives] % 2][name] = primitives
+            seen[name, primitives] += 1
+        every.append(turns)
+    return every
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("turn", [0, pytest.param(1, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
-    "case",
+    "number",
     [
-        pytest.param(case, marks=[pytest.mark.quick] * (i % 19 == 2), id=repr(case))
-        for i, case in enumerate(CASES)
+        pytest.param(number, marks=[pytest.mark.quick] * (number % 19 == 2), id=repr(case))
+        for number, case in enumerate(CASES)
     ],
 )
-def test_matches_oracle(case, backend):
-    pairs = pairs_for(case, backend)
-    if not pairs:
-        pytest.skip("this back end has no algorithm for the case")
-    for name in sorted({name for _, name in pairs}):
-        primitives = [primitive for primitive, other in pairs if other == name]
+def test_matches_oracle(number, turn, backend):
+    case, algorithms = CASES[number], rota(backend)[number][turn]
+    if not algorithms:
+        pytest.skip("this back end has no algorithm for the case in this turn")
+    for name, primitives in algorithms.items():
         with running_on(backend, name):
-            # Compiling is most of the time, so what this name does not affect is left out.
+            # What this name does not affect is left out.
             if all(p.endswith(("_backward", "_backward_image")) for p in primitives):
                 case.check_input_gradient(name)
             else:
                 case.check(name, gradients=max(map(gradients_through, primitives)))
 
 
-def test_the_cases_reach_every_algorithm():
-    reached = set().union(*(pairs_for(c, b) for c in CASES for b in ("xla", "cpu", "gpu")))
+def test_the_first_turn_reaches_every_algorithm():
+    turns = [first for backend in ("xla", "cpu", "interpreted") for first, _ in rota(backend)]
+    reached = {(p, name) for turn in turns for name, primitives in turn.items() for p in primitives}
     choices = [operator for operator in Operator.declared if len(operator.algorithms) > 1]
     assert {(o.name, a.name) for o in choices for a in o.algorithms} - reached == set()
