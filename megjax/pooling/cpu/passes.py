@@ -12,7 +12,9 @@ import numpy as np
 from megjax.core.cpu import (
     LANES,
     VECTOR_RUN,
+    has_scalar_tail,
     is_ragged,
+    vector_of,
 )
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, compute_dtype, is_half, product
@@ -81,9 +83,23 @@ def is_one_pass(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     steps, wide = math.prod(sweep.reach for sweep in sweeps), is_wide(sweeps, inner, dtype)
     if not all(map(_is_plain, sweeps)):
         return wide and steps <= _FUSED_STEPS
+    if len(sweeps) > 1 and _reads_many_scalars(sweeps, inner, dtype):
+        return False
     strides = [sweep.stride for sweep in sweeps if isinstance(sweep, Windows)]
     is_sparse = steps <= min(3 * math.prod(strides), _SPARSE_STEPS) and (wide or strides[-1] <= 4)
     return is_sparse or steps <= _FUSED_STEPS
+
+
+def _reads_many_scalars(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
+    """Whether one pass would be poorly vectorized. One along an outer axis never is."""
+    steps, is_narrow = math.prod(sweep.reach for sweep in sweeps), dtype.itemsize < 4
+    run = inner if inner > 1 else sweeps[-1].count
+    is_short = run < VECTOR_RUN and not vector_of(run)
+    if steps <= _FUSED_STEPS:
+        return is_narrow and is_short and (steps == _FUSED_STEPS or run > LANES)
+    overlaps = overlap([windows_behind(sweep) for sweep in sweeps]) > 1
+    suffers = inner == 1 or (is_narrow and (inner < LANES or has_scalar_tail(inner)))
+    return suffers and (is_short or overlaps)
 
 
 def plan(

@@ -20,10 +20,11 @@ _WORD_BYTES = 4
 
 
 def has_words(table: Table) -> bool:
-    """With more columns, the words no longer fit in the registers."""
+    """With more columns, or in a volume, the words no longer fit in the registers."""
     is_short = not table.by_rows or (table.by_columns and table.extents.channels <= 3)
     is_narrow = table.extents.dtype.itemsize < _WORD_BYTES and not table.margin
-    return is_short and is_narrow and len(table.taps[-1]) == 2
+    fits = len(table.sizes) == 2 or table.extents.channels == 1
+    return is_short and fits and is_narrow and len(table.taps[-1]) == 2
 
 
 def word_reader(
