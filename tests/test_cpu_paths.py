@@ -368,6 +368,24 @@ def test_taps_that_share_a_word_come_apart_again(layout, channels, dtype):
 
 
 @pytest.mark.parametrize(
+    ("layout", "shape", "dtype", "border"),
+    [
+        pytest.param("NHWC", (2, 9, 5, 6), "bfloat16", "constant", marks=pytest.mark.quick),
+        ("NHWC", (2, 15, 1, 6), "int8", "reflect"),
+        ("NCHW", (2, 13, 5, 6), "uint8", "constant"),
+        ("NDHWC", (2, 12, 3, 4, 5), "float16", "replicate"),
+    ],
+)
+def test_narrow_rows_are_blended_in_halves_that_overlap(layout, shape, dtype, border):
+    x, sizes = (noise if "int" in dtype else nasty)(*shape, dtype=dtype), shape[2:]
+    positions = coordinates(2, *[4] * len(sizes), len(sizes), low=-1, high=7)
+    # The table's last values.
+    positions[1, 0] = np.subtract(sizes[::-1], 1)
+    with running_on("cpu", "cpu_rows"):
+        case("remap", layout, x, positions, border=border, fill_value=3).check(gradients=0)
+
+
+@pytest.mark.parametrize(
     "shape", [(2, 3, 1024), (1, 7, 67), (1, 1024, 3), (2, 67, 5), (3, 9, 16), (3, 16, 9)]
 )
 def test_each_form_of_transpose_moves_every_value(shape):

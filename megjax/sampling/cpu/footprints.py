@@ -177,9 +177,9 @@ class Footprint:
         ]
         return Stencil(axes, self.table.sizes)
 
-    def blend(self, read: Callable[[int], jax.Array]) -> jax.Array:
-        """Interpolates what `read` gives at each corner's offset."""
-        table, zero = self.table, self.table.zero_weight()
+    def blend(self, read: Callable[[int], jax.Array], zero: Value) -> jax.Array:
+        """Interpolates what `read` gives at each corner's offset. See `Table.zero_weight`."""
+        table = self.table
         if table.sampling.interpolation != "cubic":
             sum_along = partial(self.stencil.sum_along, zero=None if table.is_finite else zero)
             return self.stencil.fold(read, sum_along)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from megjax.core import cpu
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, select, to_pixel
+from megjax.sampling.cpu import halves
 from megjax.sampling.cpu.footprints import SILENT, Footprint, all_sites
 from megjax.sampling.cpu.tables import Table, grid_shape
 from megjax.sampling.cpu.words import has_words, word_reader
@@ -29,15 +30,17 @@ def sample(by_rows: bool, problem: Problem, x: jax.Array, *where: jax.Array) -> 
 def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Array:
     table, extents = footprint.table, footprint.table.extents
     footprint = footprint.only(site.live, _dead_position(site)).without_slopes
-    y = (_blend_unmasked if _has_long_rows(table) else _blend)(footprint, values)
+    in_halves = halves.suit(table)
+    blend = halves.blend if in_halves else _blend_unmasked if _has_long_rows(table) else _blend
+    y = blend(footprint, values)
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         spread, _ = table.over_output()
         y += table.expand_channels(spread(_share_of_fill(table, site)))
-    is_short = table.by_rows and cpu.LANES < extents.channels < cpu.VECTOR_RUN
-    if is_short and extents.dtype.itemsize == 2:
+    if halves.is_ragged(table) and table.margin and extents.dtype.itemsize == 2:
         # Rounding to half precision in the same loop would keep it from being vectorized.
         y = cpu.reshaped(y, [-1])
-    return to_pixel(y, extents.dtype) if table.is_finite else y
+    y = to_pixel(y, extents.dtype) if table.is_finite else y
+    return halves.joined(table, y) if in_halves else y
 
 
 def _has_long_rows(table: Table) -> bool:
@@ -60,7 +63,8 @@ def _blend(footprint: Footprint, values: jax.Array) -> jax.Array:
     else:
         read = footprint.reader(arrange, plane)
         reads = [partial(read, column) for column in table.columns(values)]
-    ys = list(map(footprint.map_axes(expand).blend, reads))
+    expanded, zero = footprint.map_axes(expand), table.zero_weight()
+    ys = [expanded.blend(read, zero) for read in reads]
     return table.join(ys, values, spread(footprint.first) + plane)
 
 
