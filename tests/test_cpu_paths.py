@@ -142,6 +142,24 @@ def test_reading_beyond_a_row_lets_nothing_in_from_its_neighbours(layout, shape,
         case("avg" + pool, layout, nasty(*shape), **options).check()
 
 
+@pytest.mark.parametrize(
+    ("layout", "shape", "kernel_size", "stride", "padding"),
+    [
+        ("NCHW", (2, 2, 9, 20), (3, 1), (2, 1), (1, 0)),
+        ("NCHW", (2, 2, 25, 3), (5, 1), 1, (2, 0)),
+        ("NHWC", (2, 3, 4, 9), (1, 3), (1, 2), (0, 1)),
+        ("NDHWC", (1, 2, 3, 7, 5), (1, 2, 1), 1, (0, 1, 0)),
+        ("NCHW", (1, 2, 3, 4), 1, 1, 0),
+    ],
+)
+def test_axes_that_are_only_copied_take_no_pass(layout, shape, kernel_size, stride, padding):
+    window = {"kernel_size": kernel_size, "stride": stride, "padding": padding}
+    pool = f"_pool{len(shape) - 2}d"
+    with running_on("cpu", "cpu_passes"):
+        case("max" + pool, layout, nasty(*shape), **window, return_indices=True).check()
+        case("avg" + pool, layout, noise(*shape), **window).check()
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 def test_a_large_batch_is_pooled_in_slabs_that_may_overlap(layout, monkeypatch):
     monkeypatch.setattr(cpu_pooling, "FRESH_PAGES_BYTES", 0)

@@ -66,6 +66,10 @@ class Windows:
         return self.before > 0 or self.overhang > 0
 
     @property
+    def is_identity(self) -> bool:
+        return self.taps == 1 and self.count == self.size and not self.padded
+
+    @property
     def overlap(self) -> int:
         """The most windows over one cell."""
         return self.taps if self.dilation > 1 else min(-(-self.taps // self.stride), self.count)

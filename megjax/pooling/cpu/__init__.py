@@ -23,7 +23,7 @@ from megjax.pooling.cpu import backward, blocks, chunks, forward, overruns, pass
 from megjax.pooling.cpu.passes import MAX_REACH
 from megjax.pooling.cpu.slabs import in_slabs
 from megjax.pooling.folding import folded, inner_size, outer_size
-from megjax.pooling.geometry import Covers, Sweep
+from megjax.pooling.geometry import Covers, Sweep, windows_behind
 from megjax.pooling.options import area, offset_dtype, overlap, windows_of
 
 # Up to this area, a float32 average of 8-bit values is close enough to be rounded exactly.
@@ -63,10 +63,14 @@ def _passes_workspace(problem: Problem) -> int:
     if _is_one_pass(problem):
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
-    shortening, last = ([], windows[0]) if problem.call.like else _stages(problem)[0]
+    moving, inner = passes.moving_axes(_sweeps(problem), inner_size(problem))
+    shortening, last = (
+        ([], windows_behind(moving[0])) if problem.call.like else chunks.cut_all(moving, inner)[0]
+    )
     first = [*shortening, last][0]
     kept = max(image.size * first.count // first.size, problem.output.size)
-    if len(windows) == 1 and windows[0].padded and not shortening:
+    is_narrow = not passes.is_wide(moving, inner, image.dtype)
+    if len(moving) == 1 and not shortening and last.padded and is_narrow:
         # A padded copy.
         kept = image.size
     return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))

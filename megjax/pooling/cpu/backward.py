@@ -75,7 +75,7 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
     shape = shape_of(cotangent, covers)
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
-        inner = gradient.shape[-1]
+        _, inner = passes.moving_axes(covers, gradient.shape[-1])
         weigh: Callable[..., Any] = functools.partial(share, problem)
         # Half precision would need a wider copy.
         if max(cover.reach for cover in covers) > _WEIGHED_READS and not is_half(gradient.dtype):
