@@ -323,6 +323,13 @@ def test_a_nan_with_all_bits_set_stays_one_in_bfloat16(function, options):
         case(function, "NHWC", x, where, fill_value=float(nan), **options).check(gradients=0)
 
 
+def test_a_nan_with_all_bits_set_is_cast_before_it_is_averaged():
+    x = np.full((1, 2, 4, 16), 2**31 - 1, np.int32).view(np.float32)
+    with running_on("cpu"):
+        y = jax.jit(lambda x: megjax.avg_pool2d(x.astype(jnp.bfloat16), 2))(x)
+    assert jnp.isnan(y).all()
+
+
 def test_the_map_gradient_of_many_planes_adds_up_over_passes(monkeypatch):
     positions = ((2 * rng.integers(-32, 160, (2, 3, 4, 2)) + 1) / 64).astype(np.float32)
     # Room for two blocks of planes in a pass, out of four.

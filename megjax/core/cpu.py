@@ -108,9 +108,9 @@ def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
 
 
 def narrowed(values: jax.Array, dtype: Any) -> jax.Array:
-    """`values.astype(dtype)`, as a fusion's last step. XLA takes twice as long to round bfloat16.
+    """`values.astype(dtype)`, as a fusion's last step, in half of XLA's instructions for bfloat16.
 
-    It guards against a NaN whose low bits are set, which no arithmetic on bfloat16 gives.
+    A NaN's low 16 bits must be 0. Arithmetic on bfloat16 values and finite weights leaves them so.
     """
     if dtype != jnp.bfloat16 or values.dtype != jnp.float32:
         return values.astype(dtype)

@@ -34,7 +34,7 @@ def fill_of(sampling: Sampling, dtype: Any) -> float:
     """The fill value, as an image of this dtype would hold it if that is an integer."""
     fill = sampling.fill_value
     if not jnp.issubdtype(dtype, jnp.integer):
-        # The usual NaN, whatever bits the given one has.
+        # `cpu.narrowed` could not round a NaN with other bits.
         return math.nan if math.isnan(fill) else fill
     limits = jnp.iinfo(dtype)
     fill = 0.0 if math.isnan(fill) else min(max(fill, limits.min), limits.max)

@@ -64,13 +64,12 @@ def _passes_workspace(problem: Problem) -> int:
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
     moving, inner = passes.moving_axes(_sweeps(problem), inner_size(problem))
-    shortening, last = (
-        ([], windows_behind(moving[0])) if problem.call.like else chunks.cut_all(moving, inner)[0]
-    )
+    stages = chunks.cut_all(list(map(windows_behind, moving)), inner)
+    shortening, last = ([], windows_behind(moving[0])) if problem.call.like else stages[0]
     first = [*shortening, last][0]
     kept = max(image.size * first.count // first.size, problem.output.size)
-    is_narrow = not passes.is_wide(moving, inner, image.dtype)
-    if len(moving) == 1 and not shortening and last.padded and is_narrow:
+    is_wide = passes.is_wide(moving, inner, image.dtype)
+    if len(moving) == 1 and not shortening and last.padded and not is_wide:
         # A padded copy.
         kept = image.size
     return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))

@@ -12,7 +12,7 @@ from typing import Any
 from megjax.core import cpu, cpu_loops
 from megjax.core.algorithm import Algorithm, Rule, always, needs, on_cpu
 from megjax.core.problem import Problem
-from megjax.sampling.cpu import coordinates_gradient, forward, halves, image_gradient
+from megjax.sampling.cpu import coordinates_gradient, forward, image_gradient, split_rows
 from megjax.sampling.cpu.tables import Table, pixel_count
 from megjax.sampling.options import extents_of
 
@@ -150,7 +150,7 @@ SAMPLE = [
         _CHANNELS_FIRST,
         suits=_forward_prefers_planes,
     ),
-    _algorithm("cpu_rows", functools.partial(forward.sample, True), per_pixel=halves.per_pixel),
+    _algorithm("cpu_rows", functools.partial(forward.sample, True), per_pixel=split_rows.per_pixel),
 ]
 IMAGE_GRADIENT = [
     _algorithm(

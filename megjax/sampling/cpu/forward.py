@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from megjax.core import cpu
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, select, to_pixel
-from megjax.sampling.cpu import halves
+from megjax.sampling.cpu import split_rows
 from megjax.sampling.cpu.footprints import SILENT, Footprint, all_sites
 from megjax.sampling.cpu.tables import Table, grid_shape
 from megjax.sampling.cpu.words import has_words, word_reader
@@ -30,17 +30,17 @@ def sample(by_rows: bool, problem: Problem, x: jax.Array, *where: jax.Array) -> 
 def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Array:
     table, extents = footprint.table, footprint.table.extents
     footprint = footprint.only(site.live, _dead_position(site)).without_slopes
-    in_halves = halves.suit(table)
-    blend = halves.blend if in_halves else _blend_unmasked if _has_long_rows(table) else _blend
+    is_split = split_rows.suit(table)
+    blend = split_rows.blend if is_split else _blend_unmasked if _has_long_rows(table) else _blend
     y = blend(footprint, values)
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         spread, _ = table.over_output()
         y += table.expand_channels(spread(_share_of_fill(table, site)))
-    if halves.is_ragged(table) and table.margin and extents.dtype.itemsize == 2:
+    if split_rows.is_ragged(table) and table.margin and extents.dtype.itemsize == 2:
         # Rounding to half precision in the same loop would keep it from being vectorized.
         y = cpu.reshaped(y, [-1])
     y = to_pixel(y, extents.dtype) if table.is_finite else y
-    return halves.joined(table, y) if in_halves else y
+    return split_rows.joined(table, y) if is_split else y
 
 
 def _has_long_rows(table: Table) -> bool:

@@ -42,13 +42,8 @@ def blend(footprint: Footprint, values: jax.Array) -> jax.Array:
 def joined(table: Table, y: jax.Array) -> jax.Array:
     """The rows of what `blend` gave, in the images' dtype."""
     dtype, channels = table.extents.dtype, table.extents.channels
-    stored = cpu.materialize(cpu.narrowed(y, dtype).reshape(*y.shape[:-1], 2, LANES))
+    halves = cpu.narrowed(y, dtype).reshape(*y.shape[:-1], 2, LANES)
+    stored, bits = cpu.materialize(halves).reshape(y.shape), f"uint{8 * dtype.itemsize}"
     # XLA would widen half precision to select from it.
-    first, last = (
-        part.view(f"uint{8 * dtype.itemsize}")
-        for part in (
-            stored.reshape(y.shape)[..., :channels],
-            stored.reshape(y.shape)[..., -channels:],
-        )
-    )
+    first, last = stored[..., :channels].view(bits), stored[..., -channels:].view(bits)
     return jnp.where(jnp.arange(channels) < LANES, first, last).view(dtype)
