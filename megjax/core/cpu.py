@@ -250,6 +250,11 @@ def is_ragged(length: int) -> bool:
     return length < VECTOR_RUN and length % (LANES // 2) != 0
 
 
+def is_between_vectors(length: int) -> bool:
+    """Whether a row is longer than one vector, and shorter than two."""
+    return LANES < length < VECTOR_RUN
+
+
 def has_scalar_tail(length: int) -> bool:
     """Whether much of a loop along a row would be left to scalar code."""
     return length < 3 * VECTOR_RUN and not vector_of(length)

@@ -133,7 +133,7 @@ def _joins_last_axes(problem: Problem) -> bool:
     (count, run), itemsize = _last_copies(problem), problem.output.dtype.itemsize
     if run == 1:
         return count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES)
-    is_ragged = cpu.LANES < run < cpu.VECTOR_RUN and (itemsize < 4 or cpu.is_ragged(run))
+    is_ragged = cpu.is_between_vectors(run) and (itemsize < 4 or cpu.is_ragged(run))
     return count * run <= _UNROLLED and (run < cpu.LANES // 2 or is_ragged)
 
 

@@ -13,6 +13,7 @@ from megjax.core.cpu import (
     LANES,
     TRANSPOSED_BYTES,
     VECTOR_RUN,
+    is_between_vectors,
     is_ragged,
     reshaped,
     vector_of,
@@ -64,12 +65,11 @@ def _passes_workspace(problem: Problem) -> int:
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
     moving, inner = passes.moving_axes(_sweeps(problem), inner_size(problem))
-    stages = chunks.cut_all(list(map(windows_behind, moving)), inner)
-    shortening, last = ([], windows_behind(moving[0])) if problem.call.like else stages[0]
-    first = [*shortening, last][0]
+    shortening, last = chunks.cut_all(moving, inner)[0]
+    first: Any = shortening[0] if shortening else windows_behind(last)
     kept = max(image.size * first.count // first.size, problem.output.size)
     is_wide = passes.is_wide(moving, inner, image.dtype)
-    if len(moving) == 1 and not shortening and last.padded and not is_wide:
+    if len(moving) == 1 and not shortening and first.padded and not is_wide:
         # A padded copy.
         kept = image.size
     return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))
@@ -257,7 +257,7 @@ def _is_sparse(problem: Problem) -> bool:
 
 def _passes_suit_max_backward(problem: Problem) -> bool:
     inner, windows = inner_size(problem), overlap(windows_of(problem))
-    if _is_sparse(problem) or (LANES < inner < VECTOR_RUN and windows_of(problem)[-1].stride > 1):
+    if _is_sparse(problem) or (is_between_vectors(inner) and windows_of(problem)[-1].stride > 1):
         return False
     # Offsets are bytes, so LLVM takes 16 channels at a time and leaves the rest to scalar code.
     has_remainder = VECTOR_RUN < inner < 4 * VECTOR_RUN and inner % VECTOR_RUN and 1 < windows <= 4

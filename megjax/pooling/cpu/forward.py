@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from megjax.core.cpu import (
-    LANES,
-    VECTOR_RUN,
     has_scalar_tail,
     in_pairs,
+    is_between_vectors,
     is_ragged,
     keep_rolled,
     materialize,
@@ -86,7 +85,7 @@ def _is_apart(one: Pass, best: jax.Array) -> bool:
 
     Together, half precision costs a copy, and the bytes of offsets make a short row scalar.
     """
-    is_short = LANES < _run_of(best) < VECTOR_RUN
+    is_short = is_between_vectors(_run_of(best))
     return is_half(best.dtype) or is_short or len(one.steps) > _STEPS_TOGETHER
 
 

@@ -36,7 +36,8 @@ def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Arr
     if site.border_fill != 0 or (site.fill != 0 and table.sampling.rule == "perspective"):
         spread, _ = table.over_output()
         y += table.expand_channels(spread(_share_of_fill(table, site)))
-    if split_rows.is_ragged(table) and table.margin and extents.dtype.itemsize == 2:
+    is_short = table.by_rows and cpu.is_between_vectors(extents.channels)
+    if is_short and table.margin and extents.dtype.itemsize == 2:
         # Rounding to half precision in the same loop would keep it from being vectorized.
         y = cpu.reshaped(y, [-1])
     y = to_pixel(y, extents.dtype) if table.is_finite else y

@@ -9,13 +9,10 @@ from megjax.sampling.cpu.footprints import Footprint
 from megjax.sampling.cpu.tables import Table
 
 
-def is_ragged(table: Table) -> bool:
-    return table.by_rows and LANES < table.extents.channels < 2 * LANES
-
-
 def suit(table: Table) -> bool:
     """AVX2 cannot mask the lanes of a narrow load, so LLVM would leave such a row scalar."""
-    return is_ragged(table) and table.extents.dtype.itemsize < 4 and not table.margin
+    is_short = table.by_rows and cpu.is_between_vectors(table.extents.channels)
+    return is_short and table.extents.dtype.itemsize < 4 and not table.margin
 
 
 def per_pixel(table: Table) -> int:
