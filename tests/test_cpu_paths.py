@@ -103,15 +103,41 @@ def test_long_windows_keep_narrow_values_exact(dtype, dilation):
 
 
 @pytest.mark.parametrize(
+    ("layout", "shape", "dtype", "window"),
+    [
+        pytest.param("NCHW", (1, 2, 19, 70), "float32", (13, 1, 6, 1), marks=pytest.mark.quick),
+        ("NWC", (2, 3, 400), "float32", (157, 3, 70, 1)),
+        ("NCW", (1, 2, 90), "float16", (17, 2, 8, 3)),
+        ("NHWC", (1, 16, 21, 20), "bfloat16", ((19, 1), (2, 1), 0, 1)),
+        ("NHWC", (1, 2, 23, 21), "int8", ((17, 18), 1, (8, 3), 1)),
+    ],
+)
+def test_long_windows_that_overlap_are_built_from_shorter_ones(layout, shape, dtype, window):
+    options = dict(zip(("kernel_size", "stride", "padding", "dilation"), window, strict=True))
+    pool, x = f"_pool{len(shape) - 2}d", np.round(noise(*shape)).astype(dtype)
+    # Maxima tie with each other, and with the padding.
+    x[0, 0] = -128 if dtype == "int8" else -np.inf
+    if dtype != "int8":
+        x[0, 1] = rng.choice(np.float32([-2, -0.0, 0]), shape[2:])
+        x[-1, -1].flat[[7, 9, -3]] = -np.nan, np.nan, np.inf
+    with running_on("cpu", "cpu_ladder"):
+        maximum = case("max" + pool, layout, x, **options, ceil_mode=True, return_indices=True)
+        (record,) = megjax.explain(maximum, *maximum.arrays)
+        assert record.algorithm == "cpu_ladder"
+        maximum.check(gradients=0)
+        case("max" + pool, layout, x, **options).check(gradients=0)
+        case("avg" + pool, layout, noise(*shape, dtype=dtype), **options, ceil_mode=True).check()
+
+
+@pytest.mark.parametrize(
     ("layout", "shape", "window"),
     [
         ("NCW", (2, 2, 40), {"kernel_size": 5, "stride": 1, "padding": 2}),
         ("NWC", (2, 3, 41), {"kernel_size": 8, "stride": 2, "padding": 3, "ceil_mode": True}),
         ("NCW", (1, 2, 30), {"kernel_size": 4, "stride": 1, "padding": 1, "dilation": 3}),
         ("NHWC", (2, 3, 9, 21), {"kernel_size": (2, 4), "stride": (2, 1)}),
-        # Long enough to be concatenated, and for an average to weigh its sources ahead.
+        # Long enough to be concatenated.
         ("NCW", (2, 2, 70), {"kernel_size": 3, "stride": 2, "padding": 1}),
-        ("NWC", (1, 3, 23), {"kernel_size": 17, "stride": 1, "padding": 8}),
     ],
 )
 def test_rows_are_read_from_a_padded_copy(layout, shape, window):

@@ -92,7 +92,7 @@ class Max(Reduction):
 class MaxWithOffsets(Max):
     def start(self, position: Sequence[Value], lanes: int) -> Any:
         # If nothing beats the floor, the first real cell wins.
-        offset = jnp.asarray(_first_real_offset(self.windows, position), jnp.int32)
+        offset = jnp.asarray(first_real_offset(self.windows, position), jnp.int32)
         return [(jnp.asarray(self._floor), offset)] * lanes
 
     def step(self, state: Any, source: Lanes, tap: Value) -> Any:
@@ -128,7 +128,7 @@ def overflows_int32(windows: tuple[Windows, ...], dtype: Any) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.integer) and 511 * cells >= 2**31)
 
 
-def _first_real_offset(windows: tuple[Windows, ...], position: Sequence[Value]) -> Value:
+def first_real_offset(windows: tuple[Windows, ...], position: Sequence[Value]) -> Value:
     offset = 0
     for w, window in zip(windows, position, strict=True):
         offset = offset * w.taps + w.first_tap(window)
@@ -150,5 +150,5 @@ def plane_index(
 
 def _rounded_quotient(total: jax.Array, divisor: jax.Array) -> jax.Array:
     """Halves round away from zero."""
-    size = quotient(2 * abs(total) + divisor, 2 * divisor)
+    size = quotient(2 * abs(total) + divisor, jnp.broadcast_to(2 * divisor, total.shape))
     return jnp.where(total < 0, -size, size)

@@ -90,6 +90,14 @@ def _reduce_window(
     )
 
 
+def _axis_groups(problem: Problem) -> list[tuple[Sequence[int], Sequence[Windows]]]:
+    """Those that are reduced together. One axis at a time, a large window takes far fewer reads."""
+    windows, axes = windows_of(problem), spatial_axes(problem)
+    if area(windows) <= UNROLLED_STEPS and all(w.regular for w in windows):
+        return [(axes, windows)]
+    return [([axis], [w]) for axis, w in zip(axes, windows, strict=True)]
+
+
 def _keeping_nan(problem: Problem, maximum: Callable[[jax.Array], Any], x: jax.Array) -> Any:
     """Before jax 0.12.1, XLA's CPU back end may skip NaN when it reduces a large array."""
     is_affected = jax.__version_info__ < (0, 12, 1) and problem.target.platform == "cpu"
@@ -99,12 +107,15 @@ def _keeping_nan(problem: Problem, maximum: Callable[[jax.Array], Any], x: jax.A
 
 
 def max_pool(problem: Problem, x: jax.Array) -> Any:
-    windows, axes = windows_of(problem), spatial_axes(problem)
+    def maximum(x: jax.Array) -> jax.Array:
+        for axes, windows in _axis_groups(problem):
+            x = _reduce_window(x, lowest(x.dtype), lax.max, axes, windows)
+        return x
+
+    windows = windows_of(problem)
     if all(w.regular for w in windows):
-        return _keeping_nan(
-            problem, lambda x: _reduce_window(x, lowest(x.dtype), lax.max, axes, windows), x
-        )
-    return sweep(reduction_of(reductions.Max, problem), [x], axes, windows)
+        return _keeping_nan(problem, maximum, x)
+    return sweep(reduction_of(reductions.Max, problem), [x], spatial_axes(problem), windows)
 
 
 def max_pool_with_offsets(problem: Problem, x: jax.Array) -> Any:
@@ -134,17 +145,13 @@ def max_pool_with_offsets(problem: Problem, x: jax.Array) -> Any:
 
 
 def avg_pool(problem: Problem, x: jax.Array) -> Any:
-    windows, axes = windows_of(problem), spatial_axes(problem)
     average = reduction_of(reductions.Average, problem)
     total, zero = x.astype(average.wide), jnp.dtype(average.wide).type(0)
-    if area(windows) <= UNROLLED_STEPS and all(w.regular for w in windows):
-        total = _reduce_window(total, zero, lax.add, axes, windows)
-    else:
-        for axis, w in zip(axes, windows, strict=True):
-            if w.regular:
-                total = _reduce_window(total, zero, lax.add, [axis], [w])
-            else:
-                (total,) = sweep(reductions.Reduction(windows, x.dtype), [total], [axis], [w])
+    for axes, windows in _axis_groups(problem):
+        if windows[0].regular:
+            total = _reduce_window(total, zero, lax.add, axes, windows)
+        else:
+            (total,) = sweep(reductions.Reduction(average.windows, x.dtype), [total], axes, windows)
     return average.finish([total], output_positions(problem))
 
 

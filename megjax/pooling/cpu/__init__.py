@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
+from megjax.core.algorithm import Algorithm, Rule, float_copies, needs, on_cpu
 from megjax.core.cpu import (
     FRESH_PAGES_BYTES,
     LANES,
@@ -20,7 +20,7 @@ from megjax.core.cpu import (
 )
 from megjax.core.problem import Problem
 from megjax.core.scalars import is_half
-from megjax.pooling.cpu import backward, blocks, chunks, forward, overruns, passes
+from megjax.pooling.cpu import backward, blocks, chunks, forward, ladders, overruns, passes
 from megjax.pooling.cpu.passes import MAX_REACH
 from megjax.pooling.cpu.slabs import in_slabs
 from megjax.pooling.folding import folded, inner_size, outer_size
@@ -75,11 +75,15 @@ def _passes_workspace(problem: Problem) -> int:
     return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))
 
 
-def _slabs(problem: Problem) -> int:
+def _between_passes(problem: Problem) -> int:
+    return 0 if _is_one_pass(problem) else _passes_workspace(problem)
+
+
+def _slabs(between: Callable[[Problem], int], problem: Problem) -> int:
     """Copying the results costs less than the page faults of a large array between the passes."""
-    between = 0 if _is_one_pass(problem) else _passes_workspace(problem)
+    size = between(problem)
     # The estimate includes a byte of offsets for each four.
-    return between // _SLAB_BYTES if between > 1.25 * FRESH_PAGES_BYTES else 1
+    return size // _SLAB_BYTES if size > 1.25 * FRESH_PAGES_BYTES else 1
 
 
 _SHORT_WINDOWS = needs(
@@ -94,6 +98,10 @@ _GLOBAL = needs(
 _SHORT_OVERLAP = needs(
     lambda p: all(w.overlap <= MAX_REACH for w in windows_of(p)),
     f"needs at most {MAX_REACH} windows over a cell along each axis",
+)
+_CLIMBABLE = needs(
+    ladders.fit,
+    "needs even windows with a side of 5 or more, below 2**22 cells, and not mostly padding",
 )
 _ROUNDS_EXACTLY = needs(
     lambda p: (
@@ -114,7 +122,7 @@ def _in_passes(run: Any, *requires: Any, **properties: Any) -> Algorithm:
     # XLA's reduce_window is not vectorized, and reads a k x k window k * k times rather than 2 * k.
     return Algorithm(
         "cpu_passes",
-        _folded(in_slabs(run, _slabs)),
+        _folded(in_slabs(run, partial(_slabs, _between_passes))),
         (on_cpu, *requires),
         workspace=_passes_workspace,
         **properties,
@@ -160,6 +168,34 @@ def _repays_patching(problem: Problem) -> bool:
         return False
     is_large = last.stride > 1 and _passes_workspace(problem) > TRANSPOSED_BYTES
     return sweeps[-1].count >= 3 * LANES and (is_large or last.size != last.count * last.stride)
+
+
+def _in_rungs(run: Any, *passes_require: Rule, is_sum: bool = False) -> Algorithm:
+    # `cpu_passes` reads each tap of an axis, and compiles each read.
+    workspace = partial(ladders.workspace, is_sum)
+    return Algorithm(
+        "cpu_ladder",
+        _folded(in_slabs(run, partial(_slabs, workspace))),
+        (on_cpu, _CLIMBABLE),
+        lambda p: any(rule(p) for rule in passes_require) or _repays_climbing(p, workspace(p)),
+        workspace,
+    )
+
+
+def _repays_climbing(problem: Problem, workspace: int) -> bool:
+    """A ladder works out every window, as if the stride were 1, and copies the padding."""
+    windows, inner = windows_of(problem), inner_size(problem)
+    longest, is_long = max(windows, key=lambda w: w.overlap), max(w.taps for w in windows) > 24
+    if problem.call.like and longest.stride > 1:
+        return longest.overlap > 16
+    # The chunks of such a window are read value by value.
+    if is_long and len(windows) == 1 and longest.padded and inner < VECTOR_RUN:
+        return True
+    is_roomy = workspace <= 2 * sum(spec.nbytes for spec in problem.arrays)
+    has_long_rows = windows[-1].size * inner >= 3 * LANES
+    is_costly = longest.padded and (len(windows) > 1 or len(problem.results) > 1)
+    is_worth = is_long or (is_roomy and has_long_rows and (longest.taps > 16 or is_costly))
+    return longest.overlap > 12 and is_worth
 
 
 def _whole_planes(run: Any) -> Algorithm:
@@ -294,11 +330,13 @@ def _stretching_workspace(problem: Problem) -> int:
 
 
 MAX = [
+    _in_rungs(ladders.maximum, _SHORT_WINDOWS),
     _overrunning(forward.maximum),
     _transposed(forward.maximum, _SHORT_WINDOWS, suits=partial(_rereads_much, 49)),
     _in_passes(forward.maximum, _SHORT_WINDOWS, suits=_passes_beat_reducing),
 ]
 MAX_WITH_OFFSETS = [
+    _in_rungs(ladders.maximum_with_offsets, _SHORT_WINDOWS),
     _overrunning(forward.maximum_with_offsets),
     _transposed(
         forward.maximum_with_offsets,
@@ -309,6 +347,7 @@ MAX_WITH_OFFSETS = [
     _in_passes(forward.maximum_with_offsets, _SHORT_WINDOWS, _SCORABLE),
 ]
 AVERAGE = [
+    _in_rungs(ladders.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, is_sum=True),
     _overrunning(forward.average),
     _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=partial(_rereads_much, 25)),
     # One reduction, with nothing written between the axes.
@@ -325,6 +364,7 @@ AVERAGE = [
     _in_passes(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY),
 ]
 AVERAGE_BACKWARD = [
+    _in_rungs(ladders.average_backward, _SHORT_OVERLAP, is_sum=True),
     _overrunning(backward.average),
     _transposed(backward.average, _SHORT_OVERLAP, suits=_spreading_repays_transposing),
     _whole_planes(backward.global_average),

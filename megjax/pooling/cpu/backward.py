@@ -33,9 +33,6 @@ from megjax.pooling.reductions import plane_index
 # Each cell of a tile has an entry in a constant table.
 _MAX_TILE = 256
 
-# With more along an axis, sources are weighed ahead. Each read's divisors take a fusion to compile.
-_WEIGHED_READS = 16
-
 # Windows over one cell.
 _CROWDED = 64
 
@@ -76,11 +73,7 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
         _, inner = passes.moving_axes(covers, gradient.shape[-1])
-        weigh: Callable[..., Any] = functools.partial(share, problem)
-        # Half precision would need a wider copy.
-        if max(cover.reach for cover in covers) > _WEIGHED_READS and not is_half(gradient.dtype):
-            shares = weigh([cover.windows for cover in covers], positions(gradient.shape[1:-1]))
-            gradient, weigh = vectorized(gradient * shares), lambda *_: 1
+        weigh = functools.partial(share, problem)
         for number, one in enumerate(plan(gradient.shape, covers, cotangent.dtype)):
             gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]

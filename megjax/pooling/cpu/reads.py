@@ -234,7 +234,7 @@ def along_row(cells: int, inner: int) -> Value:
     return quotient(lax.broadcasted_iota(jnp.int32, (1, cells * inner), 1), inner)
 
 
-def _pad_rows(rows: jax.Array, fill: Value, before: int, after: int) -> jax.Array:
+def pad_rows(rows: jax.Array, fill: Value, before: int, after: int) -> jax.Array:
     """A pad tests each value's place, whereas a concatenation calls `memcpy` for each row."""
     fill = jnp.asarray(fill or 0, rows.dtype)
     if rows.shape[1] < COPIED_ROW or min(before, after) < 0:
@@ -257,7 +257,7 @@ def padded(shape: tuple[int, ...], sweep: Sweep) -> Pass:
     def copy_of(array: jax.Array, fill: Value) -> jax.Array:
         if (key := (id(array), fill)) not in copies:
             rows = array.reshape(-1, sweep.size * inner)
-            rows = _pad_rows(rows, fill, before * inner, after * inner)
+            rows = pad_rows(rows, fill, before * inner, after * inner)
             copies[key] = rows.reshape(len(rows), -1, inner), array
         return copies[key][0]
 
