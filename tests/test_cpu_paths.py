@@ -304,6 +304,24 @@ def test_an_odd_number_of_elements_is_repeated_in_lines(dtype, times):
         np.testing.assert_array_equal(megjax.repeat(x, times, axis=2), np.repeat(x, times, 2))
 
 
+@needs_loops
+@pytest.mark.parametrize(
+    ("shape", "dtype", "length"),
+    [((6,), "float32", 40), ((2, 6, 3), "bfloat16", 25), ((6, 8), "float32", 50)],
+)
+def test_runs_of_any_count_are_written_a_vector_at_a_time(shape, dtype, length):
+    counts, axis = np.int32([9, 0, 1, 17, 8, 0]), shape.index(6)
+    x = noise(*shape, dtype=dtype)
+    with running_on("cpu", "cpu_loops"):
+        case("repeat", None, x, counts, axis=axis, total_repeat_length=length).check()
+
+
+@pytest.mark.parametrize("times", [(9, 1, 9), (1, 70, 1), (40, 5, 40)])
+def test_the_gradient_of_many_copies_is_summed_an_axis_at_a_time(times):
+    with running_on("cpu", "cpu_slices"):
+        case("repeat", None, noise(2, 3, 2), times=times).check_input_gradient()
+
+
 def test_an_odd_number_of_cells_is_scattered_to_in_lines():
     x = noise(1, 3, 135, 165)
     assert cpu.needs_sharing_out(x.reshape(1, -1))

@@ -10,7 +10,7 @@ from jax import lax
 
 from megjax.core.layouts import Layout
 from megjax.core.problem import Spec
-from megjax.core.scalars import Value, total
+from megjax.core.scalars import Value, sum_dtype, total
 
 # From this many adjacent values on, LLVM vectorizes a loop along them, whatever their number.
 VECTOR_RUN = 16
@@ -221,10 +221,11 @@ def longer_lines(shape: tuple[int, int, int]) -> tuple[int, int, int]:
 
 
 def sum_slices(array: jax.Array, axis: int) -> jax.Array:
-    """`array.sum(axis)`. XLA's own is several times slower on a short axis."""
-    summed: jax.Array = (
-        total(jnp.unstack(array, axis=axis)) if array.shape[axis] <= 32 else array.sum(axis)
-    )
+    """A sum in at least float32. XLA's own is several times slower on a short axis."""
+    wide = sum_dtype(array.dtype)
+    if array.shape[axis] > 32:
+        return array.sum(axis, wide)
+    summed: jax.Array = total(part.astype(wide) for part in jnp.unstack(array, axis=axis))
     return summed
 
 

@@ -144,6 +144,10 @@ def compute_dtype(*dtypes: Any) -> Any:
     return np.dtype(np.float64 if any(dtype == np.float64 for dtype in dtypes) else np.float32)
 
 
+def sum_dtype(dtype: Any) -> Any:
+    return jnp.float32 if is_half(dtype) else dtype
+
+
 def to_pixel(value: jax.Array, dtype: Any) -> jax.Array:
     """Casts to an image's dtype. Integers round halves away, saturate, and take NaN as 0."""
     if jnp.issubdtype(dtype, jnp.integer):

@@ -1,5 +1,6 @@
 """Repeating by a count per element: the primitives and their algorithms."""
 
+import math
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from megjax.core.algorithm import Algorithm, float_copies, without_atomics
+from megjax.core import cpu, cpu_loops
+from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu, without_atomics
 from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
 from megjax.core.primitive import Operator
 from megjax.core.problem import Call, Problem, Signature, Spec
 from megjax.core.profiling import random_array
+from megjax.core.scalars import sum_dtype
 from megjax.core.tables import update_rows
-from megjax.repeating.uniform import sum_dtype
 
 
 @dataclass(frozen=True)
@@ -104,17 +106,78 @@ def _sum_by_scan(problem: Problem, cotangent: jax.Array, counts: jax.Array) -> j
     return jnp.where(has_copies, _take(problem, running, jnp.maximum(ends - 1, 0)), 0)
 
 
+def _sources_in_loop(problem: Problem, counts: jax.Array) -> jax.Array:
+    """Each element writes its number a vector at a time. The next overwrites what is too much."""
+    length, is_last = problem.options.length, jnp.arange(counts.size) == counts.size - 1
+    counts = jnp.where(is_last, length, jnp.clip(counts.ravel(), 0, length))
+    counts = cpu.materialize(counts.astype(jnp.uint32))
+
+    def write_run(number: jax.Array, state: Any) -> Any:
+        def write_vector(state: Any) -> Any:
+            start, sources = state
+            vector = cpu.keep_rolled(lax.broadcast(number, [cpu.LANES]), start)
+            return start + cpu.LANES, lax.dynamic_update_slice(sources, vector, [start])
+
+        end = jnp.minimum(state[0] + cpu_loops.read(counts, number), length)
+        return end, lax.while_loop(lambda state: state[0] < end, write_vector, state)[1]
+
+    state = jnp.uint32(0), cpu.zeros([length + cpu.LANES], jnp.int32)
+    sources: jax.Array = lax.fori_loop(jnp.int32(0), jnp.int32(len(counts)), write_run, state)[1]
+    return sources[:length]
+
+
+def _rows(problem: Problem, counts: jax.Array) -> tuple[jax.Array, int]:
+    """With x as a table of what lies after the axis: each result's row, and the rows' length."""
+    shape, axis = problem.output.shape, _axis(problem)
+    starts = jnp.arange(math.prod(shape[:axis]), dtype=jnp.int32)[:, None] * counts.size
+    return starts + _sources_in_loop(problem, counts), math.prod(shape[axis + 1 :])
+
+
+def _repeat_on_cpu(problem: Problem, x: jax.Array, counts: jax.Array) -> jax.Array:
+    rows, run = _rows(problem, counts)
+    return cpu.reshaped(cpu.keep_rolled(cpu.take(x.reshape(-1, run), rows)), problem.output.shape)
+
+
+def _sum_on_cpu(problem: Problem, cotangent: jax.Array, counts: jax.Array) -> jax.Array:
+    (rows, run), like, wide = _rows(problem, counts), problem.results[0], sum_dtype(cotangent.dtype)
+    if cpu.is_ragged(run) and run < cpu.LANES:
+        # Adding to such a row twice in succession would stall.
+        rows, run = rows[..., None] * run + jnp.arange(run, dtype=jnp.int32), 1
+    sums = cpu.scatter(cpu.zeros((like.size // run, run), wide), rows, cotangent.astype(wide))
+    return cpu.narrowed(sums, like.dtype).reshape(like.shape)
+
+
+_IN_LOOPS = (
+    on_cpu,
+    cpu_loops.compiles_loops,
+    needs(
+        lambda p: (
+            p.operands[1].size == p.operands[1].shape[-1]
+            and max(spec.size for spec in p.arrays) < 2**31 - cpu.LANES
+        ),
+        "needs counts that vmap shares, and under 2**31 values",
+    ),
+)
+
+
 def _index_bytes(problem: Problem) -> int:
     return 8 * int(problem.options.length)
 
 
 repeat_counts_p = Operator(
-    "repeat_counts", _check, [Algorithm("xla", _repeat, workspace=_index_bytes)], example=_example
+    "repeat_counts",
+    _check,
+    [
+        Algorithm("cpu_loops", _repeat_on_cpu, _IN_LOOPS, workspace=_index_bytes),
+        Algorithm("xla", _repeat, workspace=_index_bytes),
+    ],
+    example=_example,
 )
 repeat_counts_backward_p = Adjoint(
     "repeat_counts_backward",
     repeat_counts_p,
     [
+        Algorithm("cpu_loops", _sum_on_cpu, _IN_LOOPS, workspace=_index_bytes),
         Algorithm("xla", _sum_by_scatter, workspace=_index_bytes, reproducible=without_atomics),
         Algorithm("xla_scan", _sum_by_scan, workspace=float_copies(of_output=2)),
     ],

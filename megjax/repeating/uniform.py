@@ -5,19 +5,18 @@ import math
 import string
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from megjax.core import cpu
-from megjax.core.algorithm import Algorithm, needs, on_cpu
+from megjax.core.algorithm import Algorithm, on_cpu
 from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
 from megjax.core.primitive import Operator
 from megjax.core.problem import Call, Problem, Signature, Spec
-from megjax.core.scalars import is_half, total
+from megjax.core.scalars import sum_dtype, total
 
 _MAX_SLICES = 64
 
@@ -93,11 +92,11 @@ def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
     y = _broadcast(x, shape, copies).reshape(loops)
     # LLVM would call a function to round each value that it moves.
     rounds = jax.__version_info__ < (0, 12) and x.dtype == jnp.bfloat16 and run > 1 and not joins
-    if not (fills or rounds):
-        return cpu.reshaped(y if joins else _along_runs(problem, y), problem.output.shape)
-    # The bits are flipped by zeros that the compiler cannot see.
-    bits = f"uint{8 * x.dtype.itemsize}"
-    y = _along_runs(problem, y.view(bits) ^ cpu.zeros([count] if fills else [], bits))
+    if fills or rounds:
+        # The bits are flipped by zeros that the compiler cannot see.
+        bits = f"uint{8 * x.dtype.itemsize}"
+        y = y.view(bits) ^ cpu.zeros([count] if fills else [], bits)
+    y = y if joins else _along_runs(problem, y)
     return cpu.reshaped(y.view(x.dtype), problem.output.shape)
 
 
@@ -150,10 +149,6 @@ def _suits_broadcast(problem: Problem) -> bool:
     return run == cpu.LANES or run not in range(shortest, longest)
 
 
-def sum_dtype(dtype: Any) -> Any:
-    return jnp.float32 if is_half(dtype) else dtype
-
-
 def _sum(problem: Problem, cotangent: jax.Array) -> jax.Array:
     shape, copies = _expanded(problem)
     return cotangent.reshape(shape).astype(sum_dtype(cotangent.dtype)).sum(copies)
@@ -161,12 +156,17 @@ def _sum(problem: Problem, cotangent: jax.Array) -> jax.Array:
 
 def _sum_slices(problem: Problem, cotangent: jax.Array) -> jax.Array:
     shape, copies = _expanded(problem)
-    expanded = cotangent.reshape(shape)
+    expanded, wide = cotangent.reshape(shape), sum_dtype(cotangent.dtype)
+    # Of too many slices for one pass, the outermost axes take a pass each.
+    while math.prod(shape[axis] for axis in copies) > _MAX_SLICES:
+        rows = expanded.reshape(math.prod(shape[: copies[0]]), shape.pop(copies[0]), -1)
+        expanded = cpu.materialize(cpu.sum_slices(rows, 1)).reshape(shape)
+        copies = [axis - 1 for axis in copies[1:]]
 
     def copy(which: tuple[int, ...]) -> jax.Array:
         chosen = dict(zip(copies, which, strict=True))
         index = tuple(chosen.get(axis, slice(None)) for axis in range(len(shape)))
-        return expanded[index].astype(sum_dtype(cotangent.dtype))
+        return expanded[index].astype(wide)
 
     sums = total(map(copy, itertools.product(*(range(shape[a]) for a in copies))))
     sums = cpu.narrowed(_along_runs(problem, sums), cotangent.dtype)
@@ -187,17 +187,7 @@ repeat_backward_p = Adjoint(
     repeat_p,
     [
         # One vectorized pass, where XLA's reduction over short axes is many times slower.
-        Algorithm(
-            "cpu_slices",
-            _sum_slices,
-            (
-                on_cpu,
-                needs(
-                    lambda problem: math.prod(problem.options.times) <= _MAX_SLICES,
-                    f"needs at most {_MAX_SLICES} copies of each element",
-                ),
-            ),
-        ),
+        Algorithm("cpu_slices", _sum_slices, (on_cpu,)),
         Algorithm("xla", _sum),
     ],
 )

@@ -78,7 +78,8 @@ def _each_bin(
     places = cpu.materialize(jnp.indices((rows, columns), jnp.int32).reshape(2, -1))
 
     def of_box(number: jax.Array, carried: tuple[Any, Lists | None]) -> Any:
-        box = [cpu_loops.read(boxes, number, entry) for entry in range(5)]
+        # XLA would not compile the loop whole if a fusion read a long table at several places.
+        box = jnp.unstack(cpu.materialize(cpu_loops.read(boxes, number)))
         first = None if first_images is None else cpu_loops.read(first_images, number)
         bin_at = functools.partial(flat.bin_of, problem, box, first_images=first)
         corner, (state, lists) = bin_at([jnp.int32(0)] * 2), carried
