@@ -127,6 +127,7 @@ class Family:
         if self.aligns:
             slopes = [
                 *gpu.BOX_GRADIENTS,
+                *cpu.box_gradients(of_maximum),
                 _general(xla.box_gradients),
             ]
             to_boxes = Adjoint(f"{name}_boxes", Tangent(linear, position=-1 - of_maximum), slopes)

@@ -163,3 +163,7 @@ def feature_gradients(of_maximum: bool, aligns: bool) -> list[Algorithm]:
             "cpu_scatter", arrays.scatter_to_cells, (on_cpu,), workspace=float_copies(of_output=1)
         )
     ]
+
+
+def box_gradients(of_maximum: bool) -> list[Algorithm]:
+    return [] if of_maximum else _in_loops(loops.box_gradients)

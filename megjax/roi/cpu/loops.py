@@ -1,6 +1,7 @@
 """Compiled loops, which take one bin at a time."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from jax import lax
 
 from megjax.core import cpu, cpu_loops
 from megjax.core.problem import Problem, Spec
-from megjax.core.scalars import Lanes, Value
+from megjax.core.scalars import Lanes, Value, quotient
 from megjax.roi import flat, xla
 from megjax.roi.bins import Bin, rolled_loop
 from megjax.roi.cpu.edges import Edges
@@ -68,9 +69,17 @@ def _add_to_pixel(table: jax.Array, own: Bin, offset: jax.Array, share: jax.Arra
 
 
 def _each_bin(
-    problem: Problem, rois: jax.Array, body: Callable[[int, Bin, jax.Array, Any], Any], state: Any
+    problem: Problem,
+    rois: jax.Array,
+    body: Callable[[int, Bin, jax.Array, Any], Any],
+    state: Any,
+    merges: bool = True,
 ) -> Any:
-    """One compiled loop over all bins. `body` also gets the level, and the bin's flat index."""
+    """One compiled loop over all bins. `body` also gets the level, and the bin's flat index.
+
+    Args:
+      merges: whether the samples of an average may be merged into lists of cells.
+    """
     regions = problem.options
     rows, columns = regions.output_size
     boxes, first_images = flat.fold_boxes(problem, rois), flat.first_images(problem)
@@ -78,7 +87,7 @@ def _each_bin(
     places = cpu.materialize(jnp.indices((rows, columns), jnp.int32).reshape(2, -1))
 
     def of_box(number: jax.Array, carried: tuple[Any, Lists | None]) -> Any:
-        # XLA would not compile the loop whole if a fusion read a long table at several places.
+        # Read once: independent fusions over a large array keep XLA from compiling a loop whole.
         box = jnp.unstack(cpu.materialize(cpu_loops.read(boxes, number)))
         first = None if first_images is None else cpu_loops.read(first_images, number)
         bin_at = functools.partial(flat.bin_of, problem, box, first_images=first)
@@ -100,8 +109,14 @@ def _each_bin(
             state = lax.fori_loop(jnp.int32(0), count, functools.partial(of_bin, level), state)
         return state, lists
 
-    lists = Lists.empty(problem) if regions.alignment and regions.mode != "max" else None
+    lists = Lists.empty(problem) if merges and regions.alignment and regions.mode != "max" else None
     return lax.fori_loop(jnp.int32(0), jnp.int32(len(boxes)), of_box, (state, lists))[0]
+
+
+def _tables(reading: Reading, problem: Problem, features: Sequence[jax.Array]) -> list[jax.Array]:
+    if reading == "strided":
+        return list(map(problem.options.layout.fold, features))
+    return [_rows(problem, feature, row_width(reading, problem)) for feature in features]
 
 
 def pool(
@@ -109,13 +124,7 @@ def pool(
 ) -> list[jax.Array]:
     features, rois, _ = xla.split_operands(problem, operands)
     extents, width = extents_of(problem), row_width(reading, problem)
-    tables = [
-        problem.options.layout.fold(feature)
-        if reading == "strided"
-        else _rows(problem, feature, width)
-        for feature in features
-    ]
-
+    tables = _tables(reading, problem, features)
     fetch = _read_run if reading == "runs" else _read_pixel
 
     def pool_bin(level: int, own: Bin, place: jax.Array, results: list[jax.Array]) -> Any:
@@ -163,3 +172,29 @@ def spread(
 
     sums = _each_bin(problem, rois, spread_bin, list(map(zeros, problem.results)))
     return list(map(gradient, sums, problem.results))
+
+
+def box_gradients(
+    reading: Reading, problem: Problem, cotangent: jax.Array, *operands: jax.Array
+) -> jax.Array:
+    """The channels are summed last, since a compiled loop would sum them one by one."""
+    features, rois, _ = xla.split_operands(problem, operands)
+    extents, width = extents_of(problem), row_width(reading, problem)
+    tables, source = _tables(reading, problem, features), _rows(problem, cotangent, width)
+    bins = math.prod(problem.options.output_size)
+    # Looked up, since a compiled loop would divide by an unknown number.
+    box_of = cpu.materialize(quotient(jnp.arange(len(source), dtype=jnp.int32), bins))
+
+    def add_bin(level: int, own: Bin, place: jax.Array, sums: jax.Array) -> jax.Array:
+        def read(offset: jax.Array) -> Lanes:
+            return [_read_pixel(tables[level], own, offset).astype(extents.wide)]
+
+        shares, box = [_read_row(source, place).astype(extents.wide)], cpu_loops.read(box_of, place)
+        corners = own.corner_gradients(read, rolled_loop, jnp.zeros(width, extents.wide), shares)
+        for number, corner in enumerate(corners):
+            sums = cpu_loops.add(sums, corner, 4 * box + number)
+        return sums
+
+    zeros = cpu.zeros((4 * len(source) // bins, width), extents.wide)
+    sums = _each_bin(problem, rois, add_bin, zeros, merges=False)
+    return xla.as_boxes(sums.sum(-1).reshape(*extents.boxes, 4))
