@@ -1,5 +1,6 @@
 """One small, smooth call of every public function, for the tests of JAX's transformations."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -131,11 +132,13 @@ REPRESENTATIVE = (
     "repeat",
     "repeat_counts",
 )
+# Pooling's code serves every rank, so one function stands for each of the other two.
+OTHER_RANKS = {n for n in FUNCTIONS if re.search("[13]d", n)} - {"max_pool1d", "avg_pool3d"}
 
 
 def every_function(condition=lambda function: True, costly=False):
     def marks(name):
-        if costly and name not in REPRESENTATIVE:
+        if name in OTHER_RANKS or (costly and name not in REPRESENTATIVE):
             return [pytest.mark.slow]
         return [pytest.mark.quick] * (name in QUICK)
 
