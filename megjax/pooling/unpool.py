@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from megjax.core import cpu
-from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu, on_gpu
+from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu, on_gpu
 from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
 from megjax.core.layouts import Layout
@@ -21,7 +21,7 @@ from megjax.core.problem import Call, Problem, Signature, Spec
 from megjax.core.profiling import random_array
 from megjax.core.scalars import all_of, product, total
 from megjax.core.tables import positions, take_rows, update_rows
-from megjax.pooling.folding import folded
+from megjax.pooling.folding import folded, inner_size
 from megjax.pooling.options import Sliding
 from megjax.pooling.xla import as_planes, from_planes
 
@@ -164,6 +164,12 @@ def _broadcast_to_tiles(problem: Problem, x: jax.Array, indices: jax.Array) -> j
     return cpu.keep_rolled(jnp.where(places == tile, x, 0))
 
 
+def _vectorizes_tiles(problem: Problem) -> bool:
+    """Otherwise each value of a few channels last takes a branch."""
+    inner = inner_size(problem)
+    return inner == 1 or cpu.is_vector_row(inner)
+
+
 def _select_from_tiles(problem: Problem, cotangent: jax.Array, indices: jax.Array) -> jax.Array:
     strides, (places, cells) = problem.options.rule.stride, _in_tiles(problem, indices)
     gradient = jnp.zeros(indices.shape, cotangent.dtype)
@@ -177,6 +183,7 @@ def _by_tiles(
     tiled: Callable[..., jax.Array],
     general: Callable[..., jax.Array],
     workspace: Callable[[Problem], int],
+    suits: Callable[[Problem], bool] = always,
 ) -> Algorithm:
     """Vectorized and on every core, if each index lies in its own window, as pooling's do."""
 
@@ -194,7 +201,7 @@ def _by_tiles(
         return result.reshape(len(values), *sizes, -1)
 
     fits = needs(_tiles_exactly, "needs an output of the input's size times a small stride")
-    return Algorithm("cpu_windows", run, (on_cpu, fits), workspace=workspace)
+    return Algorithm("cpu_windows", run, (on_cpu, fits), suits, workspace)
 
 
 @folded
@@ -220,7 +227,7 @@ max_unpool_p = Operator(
     _check,
     [
         Algorithm("pallas", _unpool_kernel, (on_gpu,), workspace=float_copies(of_output=1)),
-        _by_tiles(_broadcast_to_tiles, _scatter, float_copies(of_input=1)),
+        _by_tiles(_broadcast_to_tiles, _scatter, float_copies(of_input=1), _vectorizes_tiles),
         # One scatter of the values, where the general algorithm scatters claims and then gathers.
         Algorithm("cpu_scatter", folded(_scatter), (on_cpu,), workspace=float_copies(of_input=1)),
         Algorithm("xla", _unpool, workspace=_CLAIMS),

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from megjax.core.arguments import Arguments, Integer, is_sequence
 from megjax.core.dispatch import dispatcher
-from megjax.core.scalars import total
+from megjax.core.scalars import pin, total
 
 _ARGUMENTS = Arguments("affine_grid")
 
@@ -67,13 +67,17 @@ def _build(grid: _Grid, theta: jax.Array) -> jax.Array:
         )
     _ARGUMENTS.indexable("the output", (theta.shape[0], *grid.sizes, rank))
     columns = jnp.expand_dims(theta, range(1, rank + 1))
-    terms = [columns[..., rank]]
-    for axis, size in enumerate(grid.sizes):
+
+    def steps(axis: int) -> np.ndarray:
+        size = grid.sizes[axis]
         span = max(size - 1, 1) if grid.align_corners else size
-        steps = ((2 * np.arange(size) - (size - 1)) / span).astype(theta.dtype)
         shape = [size if other == axis + 1 else 1 for other in range(rank + 2)]
-        terms.append(columns[..., rank - 1 - axis] * steps.reshape(shape))
-    return total(terms)
+        return ((2 * np.arange(size) - (size - 1)) / span).astype(theta.dtype).reshape(shape)
+
+    # Whole rows are pinned, so that the gradient sums across them first, in vectors.
+    first = pin(columns[..., rank] + columns[..., 0] * steps(rank - 1))
+    rises = (pin(jnp.broadcast_to(columns[..., k], first.shape)) for k in range(1, rank))
+    return total([first, *(rise * steps(rank - 1 - k) for k, rise in enumerate(rises, 1))])
 
 
 _affine_grid = dispatcher(_parse, _build)
