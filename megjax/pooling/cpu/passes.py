@@ -85,28 +85,27 @@ def _as_one_channel(sweeps: Sequence[Sweep], inner: int) -> tuple[Sequence[Sweep
 
 def is_one_pass(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     sweeps, inner = _as_one_channel(*moving_axes(sweeps, inner))
-    if inner == 1 and len(sweeps) > 1 and _joins_rows(sweeps[-1]):
-        return False
-    steps, wide = math.prod(sweep.reach for sweep in sweeps), is_wide(sweeps, inner, dtype)
+    return math.prod(sweep.reach for sweep in sweeps) <= _most_steps(sweeps, inner, dtype)
+
+
+def _most_steps(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> int:
+    """Of one pass for all axes. It gets fewer the worse it is vectorized."""
+    windows, wide = [windows_behind(sweep) for sweep in sweeps], is_wide(sweeps, inner, dtype)
     if not all(map(_is_plain, sweeps)):
-        return wide and steps <= _FUSED_STEPS
-    if len(sweeps) > 1 and _reads_many_scalars(sweeps, inner, dtype):
-        return False
-    strides = [sweep.stride for sweep in sweeps if isinstance(sweep, Windows)]
-    is_sparse = steps <= min(3 * math.prod(strides), _SPARSE_STEPS) and (wide or strides[-1] <= 4)
-    return is_sparse or steps <= _FUSED_STEPS
-
-
-def _reads_many_scalars(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
-    """Whether one pass would be poorly vectorized. One along an outer axis never is."""
-    steps, is_narrow = math.prod(sweep.reach for sweep in sweeps), dtype.itemsize < 4
-    run = inner if inner > 1 else sweeps[-1].count
+        return _FUSED_STEPS if wide else 0
+    sparse = min(3 * math.prod(w.stride for w in windows), _SPARSE_STEPS)
+    most = max(sparse, _FUSED_STEPS) if wide or windows[-1].stride <= 4 else _FUSED_STEPS
+    if len(sweeps) == 1:
+        return most
+    if inner == 1 and _joins_rows(sweeps[-1]):
+        return 0
+    # A pass along an outer axis would be vectorized whatever the rows are like.
+    run, is_narrow = inner if inner > 1 else sweeps[-1].count, dtype.itemsize < 4
     is_short = run < VECTOR_RUN and not vector_of(run)
-    if steps <= _FUSED_STEPS:
-        return is_narrow and is_short and (steps == _FUSED_STEPS or run > LANES)
-    overlaps = overlap([windows_behind(sweep) for sweep in sweeps]) > 1
+    if is_short and is_narrow:
+        return 0 if run > LANES else _FUSED_STEPS - 1
     suffers = inner == 1 or (is_narrow and (inner < LANES or has_scalar_tail(inner)))
-    return suffers and (is_short or overlaps)
+    return _FUSED_STEPS if suffers and (is_short or overlap(windows) > 1) else most
 
 
 def plan(
