@@ -87,14 +87,23 @@ class Pooling:
     def windows(self, input_shape: tuple[int, ...]) -> tuple[Windows, ...]:
         return self.rule.windows(Arguments(self.function), self.layout.spatial_shape(input_shape))
 
+    def moving_axes(self, input_shape: tuple[int, ...]) -> slice:
+        """Spatial axes at either end that are only copied are like the batch or the channels."""
+        moving = [axis for axis, w in enumerate(self.windows(input_shape)) if not w.is_identity]
+        return slice(moving[0], moving[-1] + 1) if moving else slice(-1, None)
+
 
 def windows_of(problem: Problem) -> tuple[Windows, ...]:
+    """Along `spatial_axes`."""
     pooling: Pooling = problem.options
-    return pooling.windows(problem.primals[0].shape)
+    shape = problem.primals[0].shape
+    return pooling.windows(shape)[pooling.moving_axes(shape)]
 
 
 def spatial_axes(problem: Problem) -> tuple[int, ...]:
-    return tuple(problem.batch_rank + axis for axis in problem.options.layout.spatial_axes)
+    """Those that an algorithm works along."""
+    moving = problem.options.moving_axes(problem.primals[0].shape)
+    return tuple(problem.batch_rank + axis for axis in problem.options.layout.spatial_axes[moving])
 
 
 def area(windows: tuple[Windows, ...]) -> int:

@@ -36,6 +36,10 @@ class Unpooling:
     rule: Sliding
     output_size: tuple[int, ...] | None
 
+    def moving_axes(self, _: tuple[int, ...]) -> slice:
+        """An index may point anywhere in its plane."""
+        return slice(None)
+
     def output_sizes(self, sizes: tuple[int, ...]) -> tuple[int, ...]:
         if self.output_size is not None:
             return self.output_size

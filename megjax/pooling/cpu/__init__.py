@@ -64,12 +64,12 @@ def _passes_workspace(problem: Problem) -> int:
     if _is_one_pass(problem):
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
-    moving, inner = passes.moving_axes(_sweeps(problem), inner_size(problem))
-    shortening, last = chunks.cut_all(moving, inner)[0]
+    sweeps, inner = _sweeps(problem), inner_size(problem)
+    shortening, last = chunks.cut_all(sweeps, inner)[0]
     first: Any = shortening[0] if shortening else windows_behind(last)
     kept = max(image.size * first.count // first.size, problem.output.size)
-    is_wide = passes.is_wide(moving, inner, image.dtype)
-    if len(moving) == 1 and not shortening and first.padded and not is_wide:
+    is_wide = passes.is_wide(sweeps, inner, image.dtype)
+    if len(sweeps) == 1 and not shortening and first.padded and not is_wide:
         # A padded copy.
         kept = image.size
     return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))
@@ -295,11 +295,7 @@ def _passes_suit_max_backward(problem: Problem) -> bool:
     inner, windows = inner_size(problem), overlap(windows_of(problem))
     if _is_sparse(problem) or (is_between_vectors(inner) and windows_of(problem)[-1].stride > 1):
         return False
-    # Offsets are bytes, so LLVM takes 16 channels at a time and leaves the rest to scalar code.
-    has_remainder = VECTOR_RUN < inner < 4 * VECTOR_RUN and inner % VECTOR_RUN and 1 < windows <= 4
-    is_scalar = (has_remainder and backward.scatters_in_place(problem)) or (
-        inner == 1 and is_ragged(windows_of(problem)[-1].size)
-    )
+    is_scalar = inner == 1 and is_ragged(windows_of(problem)[-1].size)
     return backward.is_vectorized(problem, inner) and windows <= 27 and not is_scalar
 
 

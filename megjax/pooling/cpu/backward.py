@@ -72,8 +72,7 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
     shape = shape_of(cotangent, covers)
 
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
-        _, inner = passes.moving_axes(covers, gradient.shape[-1])
-        weigh = functools.partial(share, problem)
+        inner, weigh = gradient.shape[-1], functools.partial(share, problem)
         for number, one in enumerate(plan(gradient.shape, covers, cotangent.dtype)):
             gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]

@@ -66,13 +66,6 @@ def is_wide(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
     return inner >= (3 * VECTOR_RUN if is_dense else VECTOR_RUN)
 
 
-def moving_axes(sweeps: Sequence[Sweep], inner: int) -> tuple[Sequence[Sweep], int]:
-    """Axes that are only copied join the planes before them, or the channels after them."""
-    moving = [axis for axis, sweep in enumerate(sweeps) if not windows_behind(sweep).is_identity]
-    start, stop = (moving[0], moving[-1] + 1) if moving else (len(sweeps) - 1, len(sweeps))
-    return sweeps[start:stop], inner * math.prod(sweep.size for sweep in sweeps[stop:])
-
-
 def _as_one_channel(sweeps: Sequence[Sweep], inner: int) -> tuple[Sequence[Sweep], int]:
     """At a stride of 1, a row's channels end to end are one long row under dilated windows."""
     *others, last = sweeps
@@ -84,7 +77,7 @@ def _as_one_channel(sweeps: Sequence[Sweep], inner: int) -> tuple[Sequence[Sweep
 
 
 def is_one_pass(sweeps: Sequence[Sweep], inner: int, dtype: Any) -> bool:
-    sweeps, inner = _as_one_channel(*moving_axes(sweeps, inner))
+    sweeps, inner = _as_one_channel(sweeps, inner)
     return math.prod(sweep.reach for sweep in sweeps) <= _most_steps(sweeps, inner, dtype)
 
 
@@ -112,9 +105,8 @@ def plan(
     shape: Sequence[int], sweeps: Sequence[Sweep], dtype: Any, goal: Goal = "sums"
 ) -> list[Pass]:
     """The passes, outermost axis first. Each takes the last one's results as they are."""
-    sweeps, inner = _as_one_channel(*moving_axes(sweeps, shape[-1]))
-    plane, wide = [*(sweep.size for sweep in sweeps), inner], is_wide(sweeps, inner, dtype)
-    shape = [math.prod(shape) // math.prod(plane), *plane]
+    sweeps, inner = _as_one_channel(sweeps, shape[-1])
+    shape, wide = [shape[0], *(s.size for s in sweeps), inner], is_wide(sweeps, inner, dtype)
     gathered = functools.partial(reads.gathered, repeats=goal != "sums")
     if is_one_pass(sweeps, shape[-1], dtype):
         reader = gathered if wide and not all(map(_is_plain, sweeps)) else reads.sliced
