@@ -312,7 +312,7 @@ def test_an_odd_number_of_elements_is_repeated_in_lines(dtype, times):
 def test_runs_of_any_count_are_written_a_vector_at_a_time(shape, dtype, length):
     counts, axis = np.int32([9, 0, 1, 17, 8, 0]), shape.index(6)
     x = noise(*shape, dtype=dtype)
-    with running_on("cpu", "cpu_loops"):
+    with running_on("cpu", "cpu_counted"):
         case("repeat", None, x, counts, axis=axis, total_repeat_length=length).check()
 
 

@@ -106,7 +106,7 @@ def spatial_axes(problem: Problem) -> tuple[int, ...]:
     return tuple(problem.batch_rank + axis for axis in problem.options.layout.spatial_axes[moving])
 
 
-def area(windows: tuple[Windows, ...]) -> int:
+def area(windows: Sequence[Windows]) -> int:
     return math.prod(w.taps for w in windows)
 
 

@@ -168,7 +168,8 @@ repeat_counts_p = Operator(
     "repeat_counts",
     _check,
     [
-        Algorithm("cpu_loops", _repeat_on_cpu, _IN_LOOPS, workspace=_index_bytes),
+        # XLA's running sums take several times as long as one compiled loop.
+        Algorithm("cpu_counted", _repeat_on_cpu, _IN_LOOPS, workspace=_index_bytes),
         Algorithm("xla", _repeat, workspace=_index_bytes),
     ],
     example=_example,
@@ -177,7 +178,7 @@ repeat_counts_backward_p = Adjoint(
     "repeat_counts_backward",
     repeat_counts_p,
     [
-        Algorithm("cpu_loops", _sum_on_cpu, _IN_LOOPS, workspace=_index_bytes),
+        Algorithm("cpu_counted", _sum_on_cpu, _IN_LOOPS, workspace=float_copies(of_output=1)),
         Algorithm("xla", _sum_by_scatter, workspace=_index_bytes, reproducible=without_atomics),
         Algorithm("xla_scan", _sum_by_scan, workspace=float_copies(of_output=2)),
     ],

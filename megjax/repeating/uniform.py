@@ -159,7 +159,8 @@ def _sum_slices(problem: Problem, cotangent: jax.Array) -> jax.Array:
     expanded, wide = cotangent.reshape(shape), sum_dtype(cotangent.dtype)
     # Of too many slices for one pass, the outermost axes take a pass each.
     while math.prod(shape[axis] for axis in copies) > _MAX_SLICES:
-        rows = expanded.reshape(math.prod(shape[: copies[0]]), shape.pop(copies[0]), -1)
+        count = shape.pop(copies[0])
+        rows = expanded.reshape(math.prod(shape[: copies[0]]), count, -1)
         expanded = cpu.materialize(cpu.sum_slices(rows, 1)).reshape(shape)
         copies = [axis - 1 for axis in copies[1:]]
 

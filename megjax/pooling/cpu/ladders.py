@@ -105,9 +105,7 @@ def _sweep(
         if not w.is_identity:
             view = math.prod(shape[:axis]), w.size, -1
             rung = [_padded(a.reshape(view), f, w) for a, f in zip(rung, (fill, 0), strict=False)]
-            rung = _climb(
-                rung, w, combine, is_sum, math.prod(later.taps for later in windows[axis:])
-            )
+            rung = _climb(rung, w, combine, is_sum, area(windows[axis:]))
             shape[axis] = w.count
     return [array.reshape(shape) for array in rung]
 
