@@ -97,7 +97,8 @@ def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
         bits = f"uint{8 * x.dtype.itemsize}"
         y = y.view(bits) ^ cpu.zeros([count] if fills else [], bits)
     y = y if joins else _along_runs(problem, y)
-    return cpu.reshaped(y.view(x.dtype), problem.output.shape)
+    # Random keys have no view.
+    return cpu.reshaped(y if y.dtype == x.dtype else y.view(x.dtype), problem.output.shape)
 
 
 def _fills_few_bytes(problem: Problem) -> bool:
