@@ -155,6 +155,9 @@ def test_rows_are_read_from_a_padded_copy(layout, shape, window):
         ("NCHW", (1, 3, 6, 7), (2, 1, 1, 2)),
         ("NCHW", (1, 3, 4, 4), (2, 1, 0, 1)),
         ("NWC", (3, 2, 9), (9, 1, 4, 1)),
+        # So many that they are joined.
+        ("NCHW", (2, 48, 3, 3), (3, 1, 1, 1)),
+        ("NCW", (2, 32, 6), (3, 2, 1, 1)),
     ],
 )
 def test_reading_beyond_a_row_lets_nothing_in_from_its_neighbours(layout, shape, window):

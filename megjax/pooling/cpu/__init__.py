@@ -1,6 +1,6 @@
 """Pooling on x86, as a few vectorized passes: the algorithms, and when each is used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from megjax.core.cpu import (
     LANES,
     TRANSPOSED_BYTES,
     VECTOR_RUN,
+    has_scalar_tail,
     is_between_vectors,
     is_ragged,
     reshaped,
@@ -21,10 +22,10 @@ from megjax.core.cpu import (
 from megjax.core.problem import Problem
 from megjax.core.scalars import is_half
 from megjax.pooling.cpu import backward, blocks, chunks, forward, ladders, overruns, passes
-from megjax.pooling.cpu.passes import MAX_REACH
+from megjax.pooling.cpu.passes import MAX_REACH, sweeps_of
 from megjax.pooling.cpu.slabs import in_slabs
 from megjax.pooling.folding import folded, inner_size, outer_size
-from megjax.pooling.geometry import Covers, Sweep, windows_behind
+from megjax.pooling.geometry import windows_behind
 from megjax.pooling.options import area, offset_dtype, overlap, windows_of
 
 # Up to this area, a float32 average of 8-bit values is close enough to be rounded exactly.
@@ -42,20 +43,15 @@ def _folded(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
 
 
 def _is_global(problem: Problem) -> bool:
-    return forward.is_global(windows_of(problem))
+    return passes.is_global(windows_of(problem))
 
 
 def _stages(problem: Problem) -> list[tuple[list[chunks.Chunks], Any]]:
-    return chunks.cut_all(forward.swept(windows_of(problem)), inner_size(problem))
-
-
-def _sweeps(problem: Problem) -> Sequence[Sweep]:
-    windows = windows_of(problem)
-    return [Covers(w) for w in windows] if problem.call.like else forward.swept(windows)
+    return chunks.cut_all(passes.swept(windows_of(problem)), inner_size(problem))
 
 
 def _is_one_pass(problem: Problem) -> bool:
-    return passes.is_one_pass(_sweeps(problem), inner_size(problem), problem.output.dtype)
+    return passes.is_one_pass(sweeps_of(problem), inner_size(problem), problem.output.dtype)
 
 
 def _passes_workspace(problem: Problem) -> int:
@@ -64,7 +60,7 @@ def _passes_workspace(problem: Problem) -> int:
     if _is_one_pass(problem):
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
-    sweeps, inner = _sweeps(problem), inner_size(problem)
+    sweeps, inner = sweeps_of(problem), inner_size(problem)
     shortening, last = chunks.cut_all(sweeps, inner)[0]
     first: Any = shortening[0] if shortening else windows_behind(last)
     kept = max(image.size * first.count // first.size, problem.output.size)
@@ -132,7 +128,7 @@ def _in_passes(run: Any, *requires: Any, **properties: Any) -> Algorithm:
 def _overrunning(run: Any) -> Algorithm:
     # With padding, `cpu_passes` takes a pass for each axis or a copy. This writes only the result.
     fits = needs(
-        lambda p: overruns.fits(_sweeps(p)),
+        lambda p: overruns.fits(sweeps_of(p)),
         "needs small, even windows within the input, and for a gradient a stride of 1",
     )
     return Algorithm(
@@ -147,18 +143,29 @@ def _overrunning(run: Any) -> Algorithm:
 def _patching_workspace(problem: Problem) -> int:
     """The two planes that are done again, their results, and what lies between their passes."""
     of_all = float_copies(of_input=1, of_output=1)(problem) + _passes_workspace(problem)
-    return 2 * of_all // max(outer_size(problem), 2)
+    planes = outer_size(problem)
+    joined = overruns.planes_joined(sweeps_of(problem), planes, inner_size(problem))
+    return 2 * joined * of_all // max(planes, 2)
 
 
 def _repays_patching(problem: Problem) -> bool:
     """Whether passes would copy the input, have short rows, or write a large array between them."""
-    sweeps, windows, inner = _sweeps(problem), windows_of(problem), inner_size(problem)
+    sweeps, windows, inner = sweeps_of(problem), windows_of(problem), inner_size(problem)
     image, last, planes = problem.primals[0], windows[-1], outer_size(problem)
     has_edges = bool(problem.call.like) or any(w.padded for w in windows)
-    if not has_edges or planes < 32 or image.size < 2**17 or image.dtype.itemsize == 1:
+    if (
+        not has_edges
+        or planes < overruns.MIN_PLANES
+        or image.size < 2**17
+        or image.dtype.itemsize == 1
+    ):
         return False
+    if len(windows) == 1 and last.stride == 1:
+        return inner <= LANES or has_scalar_tail(inner)
     if len(windows) == 1:
-        return inner <= LANES if last.stride == 1 else inner == 1 and last.overhang > 0
+        # LLVM peels padding off the start of a long row, except in a search for float32 offsets.
+        searches = len(problem.results) > 1 and not _is_half(problem)
+        return inner == 1 and (last.overhang > 0 or last.count < VECTOR_RUN or searches)
     if inner > 1:
         return False
     if overruns.joins_plane(sweeps, inner):
@@ -265,7 +272,7 @@ def _spreading_repays_transposing(problem: Problem) -> bool:
 
 def _passes_beat_reducing(problem: Problem) -> bool:
     """XLA vectorizes a reduction of adjacent cells, and writes nothing on the way."""
-    first, *others = forward.swept(windows_of(problem))
+    first, *others = passes.swept(windows_of(problem))
     is_adjacent = not others and inner_size(problem) == 1 and first.regular and not first.padded
     return not (is_adjacent and first.taps > 32)
 

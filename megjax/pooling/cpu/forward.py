@@ -27,7 +27,6 @@ from megjax.pooling.cpu import halves, passes
 from megjax.pooling.cpu.chunks import Chunks
 from megjax.pooling.cpu.passes import Goal, Planner, shape_of, share
 from megjax.pooling.cpu.reads import Pass, widen
-from megjax.pooling.geometry import Windows
 from megjax.pooling.options import area, offset_dtype, windows_of
 
 # The bits of the largest float32, and the largest int16.
@@ -55,18 +54,8 @@ def _pass_maximum(one: Pass, x: jax.Array) -> jax.Array:
     return keep_rolled(jnp.where(has_nan, jnp.nan, _greatest(values)))
 
 
-def is_global(windows: Sequence[Windows]) -> bool:
-    return all(w.taps == w.size and w.count == 1 and not w.padded for w in windows)
-
-
-def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
-    """A window over the whole input needs no more than one axis."""
-    cells = area(windows)
-    return (Windows(cells, 1, cells, cells),) if is_global(windows) else windows
-
-
 def _passes(problem: Problem, x: jax.Array, plan: Planner, goal: Goal) -> list[Pass]:
-    windows = swept(windows_of(problem))
+    windows = passes.swept(windows_of(problem))
     return plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows, x.dtype, goal)
 
 

@@ -6,7 +6,7 @@ are then so many times as long.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,17 @@ _RADIX = 12
 # Values, and after the first rung of a search for maxima, their offsets.
 type Rung = list[jax.Array]
 
-# Takes shifted rungs, each with the offset of its first cell in the longer window.
-type Combine = Callable[[Sequence[tuple[Rung, int]]], Rung]
+
+class Fold(NamedTuple):
+    """What is made of a window.
+
+    Attributes:
+      combine: takes shifted rungs, each with the offset of its first cell in the longer window.
+      is_sum: otherwise it is a maximum, which may see a cell twice.
+    """
+
+    combine: Callable[[Sequence[tuple[Rung, int]]], Rung]
+    is_sum: bool = False
 
 
 def fit(problem: Problem) -> bool:
@@ -61,7 +70,7 @@ def _radix(taps: int) -> int:
     )
 
 
-def _climb(rung: Rung, windows: Windows, combine: Combine, is_sum: bool, period: int) -> Rung:
+def _climb(rung: Rung, windows: Windows, fold: Fold, period: int) -> Rung:
     """Along the middle axis of padded arrays. Offsets advance by `period` from tap to tap."""
     outer, size, run = rung[0].shape
 
@@ -77,13 +86,13 @@ def _climb(rung: Rung, windows: Windows, combine: Combine, is_sum: bool, period:
         radix = _radix(taps)
         left_over += [(rung, k * span) for k in range(taps - taps % radix, taps)]
         size -= (radix - 1) * span * windows.dilation
-        rung = materialize(combine([shifted(rung, k * span, size) for k in range(radix)]))
+        rung = materialize(fold.combine([shifted(rung, k * span, size) for k in range(radix)]))
         taps, span = taps // radix, span * radix
-    if left_over and not is_sum:
-        # A maximum may see a cell twice, which frees the lower rungs.
+    if left_over and not fold.is_sum:
+        # Seeing a cell twice frees the lower rungs.
         left_over = [(rung, windows.taps - span)]
     terms = [(rung, k * span) for k in range(taps)] + left_over
-    return combine([shifted(*term, windows.count, windows.stride) for term in terms])
+    return fold.combine([shifted(*term, windows.count, windows.stride) for term in terms])
 
 
 def _padded(array: jax.Array, fill: Any, windows: Windows) -> jax.Array:
@@ -96,16 +105,14 @@ def _padded(array: jax.Array, fill: Any, windows: Windows) -> jax.Array:
     return rows.reshape(outer, -1, run)
 
 
-def _sweep(
-    x: jax.Array, windows: Sequence[Windows], combine: Combine, is_sum: bool = False
-) -> Rung:
+def _sweep(x: jax.Array, windows: Sequence[Windows], fold: Fold) -> Rung:
     """Takes and gives folded arrays."""
-    shape, rung, fill = list(x.shape), [x], 0 if is_sum else lowest(x.dtype)
+    shape, rung, fill = list(x.shape), [x], 0 if fold.is_sum else lowest(x.dtype)
     for axis, w in enumerate(windows, 1):
         if not w.is_identity:
             view = math.prod(shape[:axis]), w.size, -1
             rung = [_padded(a.reshape(view), f, w) for a, f in zip(rung, (fill, 0), strict=False)]
-            rung = _climb(rung, w, combine, is_sum, area(windows[axis:]))
+            rung = _climb(rung, w, fold, area(windows[axis:]))
             shape[axis] = w.count
     return [array.reshape(shape) for array in rung]
 
@@ -115,14 +122,14 @@ def _flipped(bits: jax.Array) -> jax.Array:
     return jnp.where(bits < 0, bits ^ jnp.iinfo(bits.dtype).max, bits)
 
 
-def _maxima(problem: Problem, x: jax.Array, combine: Combine) -> Rung:
+def _maxima(problem: Problem, x: jax.Array, fold: Fold) -> Rung:
     """Floats are compared as integers of the same order, among which NaN is the greatest."""
     if jnp.issubdtype(x.dtype, jnp.integer):
-        return _sweep(x, windows_of(problem), combine)
+        return _sweep(x, windows_of(problem), fold)
     bits, infinity = (a.view(f"int{8 * x.dtype.itemsize}") for a in (x, x.dtype.type(math.inf)))
     top = jnp.iinfo(bits.dtype).max
     keys = jnp.where(bits & top > infinity, top, _flipped(bits))
-    best, *offsets = _sweep(keys, windows_of(problem), combine)
+    best, *offsets = _sweep(keys, windows_of(problem), fold)
     return [_flipped(best).view(x.dtype), *offsets]
 
 
@@ -131,7 +138,7 @@ def _greatest(terms: Sequence[tuple[Rung, int]]) -> Rung:
 
 
 def maximum(problem: Problem, x: jax.Array) -> Rung:
-    return _maxima(problem, x, _greatest)
+    return _maxima(problem, x, Fold(_greatest))
 
 
 def maximum_with_offsets(problem: Problem, x: jax.Array) -> Rung:
@@ -152,7 +159,7 @@ def maximum_with_offsets(problem: Problem, x: jax.Array) -> Rung:
         ]
         return together([best, in_pairs(jnp.minimum, offsets).astype(stored)])
 
-    y, offsets = _maxima(problem, x, first_greatest)
+    y, offsets = _maxima(problem, x, Fold(first_greatest))
     if is_integer and any(w.before for w in windows):
         # Padding ties with the lowest integer.
         first = reductions.first_real_offset(windows, positions(y.shape[1:-1]))
@@ -164,7 +171,7 @@ def _sums(x: jax.Array, wide: Any, windows: Sequence[Windows]) -> jax.Array:
     def add(terms: Sequence[tuple[Rung, int]]) -> Rung:
         return [total(values.astype(wide) for (values,), _ in terms)]
 
-    return _sweep(x, windows, add, is_sum=True)[0]
+    return _sweep(x, windows, Fold(add, is_sum=True))[0]
 
 
 def average(problem: Problem, x: jax.Array) -> jax.Array:

@@ -22,7 +22,7 @@ from megjax.pooling.cpu import reads
 from megjax.pooling.cpu.chunks import cut_all
 from megjax.pooling.cpu.reads import Pass
 from megjax.pooling.geometry import Covers, Sweep, Windows, windows_behind
-from megjax.pooling.options import overlap
+from megjax.pooling.options import area, overlap, windows_of
 
 # A pass is unrolled, so a longer one compiles slowly and runs out of registers.
 MAX_REACH = 64
@@ -35,6 +35,21 @@ type Goal = Literal["sums", "maxima", "offsets"]
 
 # Takes the arguments of `plan`.
 type Planner = Callable[..., list[Pass]]
+
+
+def is_global(windows: Sequence[Windows]) -> bool:
+    return all(w.taps == w.size and w.count == 1 and not w.padded for w in windows)
+
+
+def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
+    """A window over the whole input needs no more than one axis."""
+    cells = area(windows)
+    return (Windows(cells, 1, cells, cells),) if is_global(windows) else windows
+
+
+def sweeps_of(problem: Problem) -> Sequence[Sweep]:
+    windows = windows_of(problem)
+    return [Covers(w) for w in windows] if problem.call.like else swept(windows)
 
 
 def shape_of(array: jax.Array, sweeps: Sequence[Any]) -> tuple[int, ...]:
