@@ -28,14 +28,14 @@ def gradients_through(primitive):
 def rota(backend):
     """For each case, its algorithms' names and primitives in two turns, since compiling is slow.
 
-    The general algorithm takes every case in the first turn, and the others every second one.
+    An algorithm takes every second of its cases in the first turn.
     """
     seen, every = collections.Counter(), []
     for case in CASES:
         pairs, turns = pairs_for(case, backend), ({}, {})
         for name in sorted({name for _, name in pairs}):
             primitives = frozenset(primitive for primitive, other in pairs if other == name)
-            turns[name != "xla" and seen[name, primitives] % 2][name] = primitives
+            turns[seen[name, primitives] % 2][name] = primitives
             seen[name, primitives] += 1
         every.append(turns)
     return every
