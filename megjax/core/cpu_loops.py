@@ -38,6 +38,12 @@ def bounded(index: jax.Array, stop: int) -> jax.Array:
     return jnp.minimum(index.astype(jnp.uint32), stop - 1)
 
 
+def after(index: jax.Array, array: jax.Array) -> jax.Array:
+    """Gives `index` back once `array` is written. Independent writes would break up a loop."""
+    first = read(array, *[0] * array.ndim).astype(jnp.uint32)
+    return index + (first >> 31 >> 1).astype(index.dtype)
+
+
 def elect(claims: jax.Array, places: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Gives each place to the last that claims it. A negative claim is none.
 

@@ -181,6 +181,19 @@ class Bin:
         cotangent = [value * (1 / self._divisor) for value in cotangent]
         return self.fold(loop, add, state)
 
+    def spread_by_samples(
+        self, deposit: Deposit, loop: Loop, state: Any, cotangent: Lanes, choice: jax.Array
+    ) -> Any:
+        """`spread` with a choice, for channels that must all go to the same pixel at once."""
+
+        def add(stencil: Stencil, sample: tuple[Value, Value], state: Any) -> Any:
+            won = [jnp.where(choice == self._choice(sample), value, 0) for value in cotangent]
+            for offset, counts, shares in stencil.spread(won):
+                state = deposit(state, offset, counts, shares)
+            return state
+
+        return self.fold(loop, add, state)
+
     def corner_gradients(
         self,
         read: Read,

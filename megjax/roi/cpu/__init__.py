@@ -9,16 +9,25 @@ from collections.abc import Callable
 from typing import Any
 
 from megjax.core import cpu, cpu_loops
-from megjax.core.algorithm import Algorithm, float_copies, needs, on_cpu
+from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu
 from megjax.core.problem import Problem
 from megjax.roi import xla
 from megjax.roi.bins import UNROLLED_SAMPLES, Bin
 from megjax.roi.cpu import arrays, loops, maxima
 from megjax.roi.options import Regions, extents_of
 
+# Of a maximum's gradient, counted in what one more channel adds to a sample in a loop.
+_SAMPLE_COST, _WINNER_COST = 64, 32
+
+
+def _arrays_of_bins(problem: Problem) -> int:
+    """Values, and where a maximum is trained, its choices."""
+    is_trained = len(problem.results) > 1 or bool(problem.call.like)
+    return 1 + (problem.options.mode == "max" and is_trained)
+
 
 def _transposes(problem: Problem) -> int:
-    copies = float_copies(of_input=1, of_output=len(problem.results))
+    copies = float_copies(of_input=1, of_output=_arrays_of_bins(problem))
     return 0 if problem.options.layout.channels_last else copies(problem)
 
 
@@ -65,7 +74,7 @@ def _repays_padding(problem: Problem) -> bool:
 
 def _padded_copies(problem: Problem) -> int:
     growth = loops.row_width("padded", problem) / extents_of(problem).channels
-    return float_copies(of_input=growth, of_output=growth * len(problem.results) + 1)(problem)
+    return float_copies(of_input=growth, of_output=growth * _arrays_of_bins(problem) + 1)(problem)
 
 
 def _has_few_samples(problem: Problem) -> bool:
@@ -74,7 +83,15 @@ def _has_few_samples(problem: Problem) -> bool:
     return len(regions.scales) == 1 and all(0 < count <= UNROLLED_SAMPLES for count in samples)
 
 
-def _in_loops(run: Callable[..., Any], *between: Algorithm) -> list[Algorithm]:
+def _repays_masking(problem: Problem) -> bool:
+    """A loop takes each sample with all its channels, and a scatter only each channel's winner."""
+    samples, channels = _visits(problem) // 4, extents_of(problem).channels
+    return samples * (_SAMPLE_COST + channels) <= _WINNER_COST * problem.output.size
+
+
+def _in_loops(
+    run: Callable[..., Any], *between: Algorithm, suits: Callable[[Problem], bool] = always
+) -> list[Algorithm]:
     """Each bin visits only its own samples, and nothing is written out between them."""
     channels_first = needs(
         lambda p: not p.options.layout.channels_last, "needs a channels-first layout"
@@ -85,7 +102,7 @@ def _in_loops(run: Callable[..., Any], *between: Algorithm) -> list[Algorithm]:
             "cpu_strided",
             functools.partial(run, "strided"),
             (on_cpu, cpu_loops.compiles_loops, channels_first),
-            _visits_few_pixels,
+            lambda p: suits(p) and _visits_few_pixels(p),
             float_copies(of_output=2),
         ),
         *between,
@@ -94,14 +111,15 @@ def _in_loops(run: Callable[..., Any], *between: Algorithm) -> list[Algorithm]:
             "cpu_padded",
             functools.partial(run, "padded"),
             (on_cpu, cpu_loops.compiles_loops),
-            _repays_padding,
+            lambda p: suits(p) and _repays_padding(p),
             _padded_copies,
         ),
         Algorithm(
             "cpu_loops",
             functools.partial(run, "rows"),
             (on_cpu, cpu_loops.compiles_loops),
-            workspace=_transposes,
+            suits,
+            _transposes,
         ),
     ]
 
@@ -140,7 +158,7 @@ def pooling(reduce: Callable[..., Any], aligns: bool) -> list[Algorithm]:
         ]
     if reduce is Bin.maximum and not aligns:
         return _in_loops(in_loops, _in_runs(False))
-    if reduce is Bin.maximum_with_choice or not aligns:
+    if not aligns:
         return _in_loops(in_loops)
     few_samples = needs(
         _has_few_samples,
@@ -157,7 +175,7 @@ def feature_gradients(of_maximum: bool, aligns: bool) -> list[Algorithm]:
     if not of_maximum:
         return _in_loops(loops.spread)
     if aligns:
-        return []
+        return _in_loops(loops.spread, suits=_repays_masking)
     return [
         Algorithm(
             "cpu_scatter", arrays.scatter_to_cells, (on_cpu,), workspace=float_copies(of_output=1)

@@ -49,7 +49,7 @@ def _all_bins(problem: Problem, rois: jax.Array, index: Sequence[jax.Array]) -> 
 
 def pool(
     reduce: Callable[..., list[Lanes]], problem: Problem, feature: jax.Array, rois: jax.Array
-) -> jax.Array:
+) -> list[jax.Array]:
     """One fusion, which sums whole rows."""
     extents, table = extents_of(problem), cpu.as_rows(feature, problem.options.layout)
     own = _all_bins(problem, rois, positions(problem.options.output_size))
@@ -58,10 +58,15 @@ def pool(
     def read(offset: jax.Array) -> Lanes:
         return [cpu.take(table, (own.image * own.pixels + offset)[..., 0]).astype(extents.wide)]
 
-    ((y,),) = reduce(
+    lanes = reduce(
         replace(own, rows=rows, columns=columns), read, own_loop, [jnp.zeros((), extents.wide)]
     )
-    return cpu.from_rows(cpu.keep_rolled(y), problem.output, problem.options.layout)
+    results = [cpu.keep_rolled(result) for (result,) in lanes]
+    results = cpu.together(results) if len(results) > 1 else results
+    return [
+        cpu.from_rows(rows, like, problem.options.layout)
+        for rows, like in zip(results, problem.results, strict=True)
+    ]
 
 
 def scatter_to_cells(

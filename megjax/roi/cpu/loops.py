@@ -132,10 +132,11 @@ def pool(
             return [fetch(tables[level], own, offset).astype(extents.wide)]
 
         values = reduce(own, read, rolled_loop, [jnp.zeros(width, extents.wide)])
-        return [
-            cpu_loops.write(result, cpu.keep_rolled(lanes[0], place), place)
-            for result, lanes in zip(results, values, strict=True)
-        ]
+        written = []
+        for result, (row,) in zip(results, values, strict=True):
+            written.append(cpu_loops.write(result, cpu.keep_rolled(row, place), place))
+            place = cpu_loops.after(place, written[-1])
+        return written
 
     shape = (problem.output.size // extents.channels, width)
     zeros = [cpu.zeros(shape, result.dtype) for result in problem.results]
@@ -147,17 +148,21 @@ def pool(
 
 
 def spread(
-    reading: Reading, problem: Problem, cotangent: jax.Array, rois: jax.Array
+    reading: Reading, problem: Problem, cotangent: jax.Array, rois: jax.Array, *choice: jax.Array
 ) -> list[jax.Array]:
     extents, width = extents_of(problem), row_width(reading, problem)
-    source = _rows(problem, cotangent, width)
+    source, *chosen = (_rows(problem, array, width) for array in (cotangent, *choice))
 
     def spread_bin(level: int, own: Bin, place: jax.Array, sums: list[jax.Array]) -> Any:
         def deposit(sums: jax.Array, offset: jax.Array, _: Value, shares: Lanes) -> jax.Array:
             return _add_to_pixel(sums, own, offset, shares[0])
 
         shares = [_read_row(source, place).astype(extents.wide)]
-        added = own.spread(deposit, rolled_loop, sums[level], shares)
+        if chosen:
+            own_choice = _read_row(chosen[0], place)
+            added = own.spread_by_samples(deposit, rolled_loop, sums[level], shares, own_choice)
+        else:
+            added = own.spread(deposit, rolled_loop, sums[level], shares)
         return [*sums[:level], added, *sums[level + 1 :]]
 
     def zeros(like: Spec) -> jax.Array:
