@@ -53,9 +53,7 @@ def looped(
 ) -> list[jax.Array]:
     """Any window: a thread owns one position and a run of the inner axis, and loops."""
     outer, inner = inputs[0].shape[0], inputs[0].shape[-1]
-    channels = Channels(
-        inner, min(run_length(inputs[0].dtype, inner, limit=run_bytes), 8), last=True
-    )
+    channels = Channels(inner, _width(inputs, dtypes, inner, run_bytes), last=True)
     sizes, counts = [s.size for s in sweeps], [s.count for s in sweeps]
 
     def pool_looped(thread: jax.Array, *buffers: Buffer) -> None:
@@ -102,7 +100,7 @@ def tiled(
     """
     outer, inner = inputs[0].shape[0], inputs[0].shape[-1]
     counts = [sweep.count for sweep in sweeps]
-    width = min(run_length(inputs[0].dtype, inner if inner > 1 else counts[-1], limit=run_bytes), 8)
+    width = _width(inputs, dtypes, inner if inner > 1 else counts[-1], run_bytes)
     tiles, lanes = _choose_tiles(sweeps, rows, width, along_inner=inner > 1)
     lengths = [len(terms) for _, terms in tiles]
     grid = [-(-count // length) for count, length in zip(counts, lengths, strict=True)]
@@ -122,7 +120,7 @@ def tiled(
         )
         origin = [index * length for index, length in zip(tile, lengths, strict=True)]
         # Along the last spatial axis, neighbours are stored together if nothing lies between them.
-        run = run_length(inputs[0].dtype, lengths[-1], counts[-1]) if inner == 1 else 1
+        run = run_length(_widest(dtypes), lengths[-1], counts[-1]) if inner == 1 else 1
         for corner in itertools.product(*map(range, lengths[:-1]), range(0, lengths[-1], run)):
             position = [first + step for first, step in zip(origin, corner, strict=True)]
             results = [
@@ -137,6 +135,16 @@ def tiled(
 
     outputs = [jax.ShapeDtypeStruct((outer, *counts, inner), dtype) for dtype in dtypes]
     return simt.launch(pool_tiled, outer * math.prod(grid) * (inner // lanes), inputs, outputs)
+
+
+def _widest(dtypes: Sequence[Any]) -> Any:
+    return max(map(jnp.dtype, dtypes), key=lambda dtype: dtype.itemsize)
+
+
+def _width(inputs: Sequence[jax.Array], dtypes: Sequence[Any], length: int, run_bytes: int) -> int:
+    """How many neighbours along an axis of some `length` one thread takes."""
+    widest = _widest([*(array.dtype for array in inputs), *dtypes])
+    return min(run_length(widest, length, limit=run_bytes), 8)
 
 
 def _store(buffers: Sequence[Buffer], index: jax.Array, results: list[list[Lanes]]) -> None:

@@ -96,11 +96,14 @@ class MaxWithOffsets(Max):
         return [(jnp.asarray(self._floor), offset)] * lanes
 
     def step(self, state: Any, source: Lanes, tap: Value) -> Any:
-        updated = []
-        for (best, offset), value in zip(state, source, strict=True):
-            wins = beats(value, best)
-            updated.append((jnp.where(wins, value, best), jnp.where(wins, tap, offset)))
-        return updated
+        pairs = zip(state, source, strict=True)
+        return [self.compete(leader, value, tap) for leader, value in pairs]
+
+    @staticmethod
+    def compete(leader: Any, value: jax.Array, offset: Value) -> tuple[jax.Array, jax.Array]:
+        best, best_offset = leader
+        wins = beats(value, best)
+        return jnp.where(wins, value, best), jnp.where(wins, offset, best_offset)
 
     def finish(self, state: Any, position: Sequence[Value]) -> list[Lanes]:
         return [[best for best, _ in state], [offset for _, offset in state]]
