@@ -36,7 +36,9 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=list(_PEERS), help="default: all installed")
     parser.add_argument("--megengine", metavar="PYTHON", help="an interpreter that has MegEngine")
     parser.add_argument("--profile", action="store_true", help="also time what profiling picks")
-    parser.add_argument("--jobs", type=int, default=1, help="processes that compile at once")
+    parser.add_argument(
+        "--jobs", type=int, default=1, help="processes that compile at once; each holds GPU memory"
+    )
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder to write")
     arguments = parser.parse_args()
 
