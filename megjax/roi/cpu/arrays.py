@@ -81,6 +81,9 @@ def scatter_to_cells(
         image, values, cell = map(cut, per_box)
         channel = jnp.arange(extents.channels, dtype=jnp.int32)
         if last:
+            # One long loop for each box, since a few channels would not be vectorized.
+            channel = cpu.materialize(jnp.tile(channel, cell.shape[1]))
+            values, cell = (array.reshape(len(array), 1, -1) for array in (values, cell))
             index = (image * bins.pixels + cell) * extents.channels + channel
         else:
             # Neighbouring bins often choose one cell, and adding to it twice in a row stalls.
