@@ -108,11 +108,14 @@ def _keeping_nan(problem: Problem, maximum: Callable[[jax.Array], Any], x: jax.A
 
 def max_pool(problem: Problem, x: jax.Array) -> Any:
     def maximum(x: jax.Array) -> jax.Array:
-        for axes, windows in _axis_groups(problem):
+        for axes, windows in groups:
             x = _reduce_window(x, lowest(x.dtype), lax.max, axes, windows)
         return x
 
     windows = windows_of(problem)
+    # XLA makes a plain reduction of a single window, which is fastest as one long one.
+    is_single = all(w.count == 1 for w in windows)
+    groups = [(spatial_axes(problem), windows)] if is_single else _axis_groups(problem)
     if all(w.regular for w in windows):
         return _keeping_nan(problem, maximum, x)
     return sweep(reduction_of(reductions.Max, problem), [x], spatial_axes(problem), windows)
