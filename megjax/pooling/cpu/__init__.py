@@ -274,7 +274,7 @@ def _passes_beat_reducing(problem: Problem) -> bool:
     """XLA vectorizes a reduction of adjacent cells, and writes nothing on the way."""
     first, *others = passes.swept(windows_of(problem))
     is_adjacent = not others and inner_size(problem) == 1 and first.regular and not first.padded
-    return not (is_adjacent and first.taps > 32)
+    return not (is_adjacent and first.taps > (32 if problem.output.dtype.itemsize >= 4 else 128))
 
 
 def _routing_repays_transposing(problem: Problem) -> bool:

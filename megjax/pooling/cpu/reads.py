@@ -154,7 +154,8 @@ def chunked(shape: tuple[int, ...], axis: int, chunks: Chunks) -> Pass:
     if run >= VECTOR_RUN or not chunks.contiguous:
         return gathered(shape, axis, [chunks])
     plane, window = positions((outer, chunks.windows.count))
-    part = along_row(chunks.parts, run)[None]
+    # Stored, or LLVM would see which lanes a last step masks, and unroll the loop to drop them.
+    part = materialize(along_row(chunks.parts, run)[None])
 
     def read(
         start: jax.Array, valid: Value, array: jax.Array, fill: Value, convert: Convert
