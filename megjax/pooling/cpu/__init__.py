@@ -212,7 +212,8 @@ def _whole_planes(run: Any) -> Algorithm:
 
 def _has_small_planes(problem: Problem) -> bool:
     *others, last = windows_of(problem)
-    return len(others) < 2 and last.size <= (48 if last.regular else 24) and last.count <= 32
+    widest = VECTOR_RUN - 1 if len(others) > 1 else 48 if last.regular else 24
+    return last.size <= widest and last.count <= 32
 
 
 def _has_uneven_row(problem: Problem) -> bool:
@@ -264,10 +265,20 @@ def _offsets_repay_transposing(problem: Problem) -> bool:
     )
 
 
+def _sums_suit_rows(problem: Problem) -> bool:
+    """In a volume, the pass along the rows is too small a part of overlapping sums to matter."""
+    windows = windows_of(problem)
+    return len(windows) == 3 and windows[-1].size > LANES and overlap(windows) > 1
+
+
+def _summing_repays_transposing(problem: Problem) -> bool:
+    return _rereads_much(25, problem) and not _sums_suit_rows(problem)
+
+
 def _spreading_repays_transposing(problem: Problem) -> bool:
     is_short = windows_of(problem)[-1].size < VECTOR_RUN * (1 + _is_half(problem))
-    is_small = is_short and _has_small_planes(problem)
-    return is_small or _rereads_much(25, problem) or _has_uneven_row(problem)
+    is_small = is_short and _has_small_planes(problem) and not _sums_suit_rows(problem)
+    return is_small or _summing_repays_transposing(problem) or _has_uneven_row(problem)
 
 
 def _passes_beat_reducing(problem: Problem) -> bool:
@@ -284,7 +295,7 @@ def _routing_repays_transposing(problem: Problem) -> bool:
     if _is_half(problem):
         is_slow = last.size <= 36 or last.count < VECTOR_RUN
     else:
-        is_light = all(w.regular for w in windows) and overlap(windows) <= 25
+        is_light = len(windows) < 3 and all(w.regular for w in windows) and overlap(windows) <= 25
         is_slow = is_light and (last.stride == 1 or (last.stride <= 3 and last.size < 32))
     return is_slow and _has_small_planes(problem) and not _is_sparse(problem)
 
@@ -352,7 +363,9 @@ MAX_WITH_OFFSETS = [
 AVERAGE = [
     _in_rungs(ladders.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, is_sum=True),
     _overrunning(forward.average),
-    _transposed(forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=partial(_rereads_much, 25)),
+    _transposed(
+        forward.average, _SHORT_WINDOWS, _ROUNDS_EXACTLY, suits=_summing_repays_transposing
+    ),
     # One reduction, with nothing written between the axes.
     Algorithm(
         "cpu_whole",

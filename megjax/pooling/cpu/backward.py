@@ -74,13 +74,16 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
     def spread(gradient: jax.Array, covers: Sequence[Covers]) -> jax.Array:
         inner, weigh = gradient.shape[-1], functools.partial(share, problem)
         for number, one in enumerate(plan(gradient.shape, covers, cotangent.dtype)):
-            gradient = vectorized(gradient) if number else gradient
             own = [cover.windows for cover in one.sweeps]
             if one.copies:
+                # Weighed in the pass before, whose rows these are.
                 where = along_row(own[0].count, inner)
-                shares = widen(gradient).reshape(-1, where.size) * weigh(own, [where])
+                rows = gradient if number else widen(gradient).reshape(-1, where.size)
+                shares = rows * weigh(own, [where])
+                shares = vectorized(shares) if number else shares
                 gradient = total(s.read(shares, 0) for s in one.steps)
             else:
+                gradient = vectorized(gradient) if number else gradient
                 gradient = total(s.read(gradient, 0) * weigh(own, s.sources) for s in one.steps)
         return gradient
 
