@@ -47,6 +47,11 @@ def _values(problem: Problem) -> int:
     return max(_cells(problem), pixel_count(problem)) * _channels(problem)
 
 
+def _lists_points(problem: Problem) -> bool:
+    """A map with a side this short is no warp, and its neighbours may read anywhere."""
+    return not problem.options.has_matrix and min(extents_of(problem).output_size) <= 8
+
+
 def _shares_cubic_weights(problem: Problem) -> bool:
     """Planes would work out the same weights again for each channel."""
     return problem.options.interpolation == "cubic" and _channels(problem) > 2
@@ -67,7 +72,9 @@ def _forward_prefers_planes(problem: Problem) -> bool:
 
 def _prefers_planes(problem: Problem) -> bool:
     """The backward repays transposing more, unless its three copies cause page faults."""
-    is_large = 3 * _values(problem) * problem.output.dtype.itemsize > cpu.FRESH_PAGES_BYTES
+    # Scattered points miss the cache once in each plane.
+    copies = 1.5 if _lists_points(problem) else 3
+    is_large = copies * _values(problem) * problem.output.dtype.itemsize > cpu.FRESH_PAGES_BYTES
     return (_channels(problem) < cpu.VECTOR_RUN or is_large) and not _shares_cubic_weights(problem)
 
 
@@ -87,6 +94,8 @@ def _repays_electing(problem: Problem) -> bool:
     pixels, cells, channels = pixel_count(problem), _cells(problem), _channels(problem)
     sampling = problem.options
     if not cells <= 4 * pixels <= 8 * cells or problem.output.size <= 2**14:
+        return False
+    if _lists_points(problem) and cpu.vector_of(channels) and channels < 8 * cpu.VECTOR_RUN:
         return False
     if sampling.interpolation == "cubic":
         return not cpu.vector_of(channels)
