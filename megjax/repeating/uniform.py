@@ -16,7 +16,7 @@ from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
 from megjax.core.primitive import Operator
 from megjax.core.problem import Call, Problem, Signature, Spec
-from megjax.core.scalars import sum_dtype, total
+from megjax.core.scalars import is_half, sum_dtype, total
 
 _MAX_SLICES = 64
 
@@ -96,7 +96,7 @@ def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
         # The bits are flipped by zeros that the compiler cannot see.
         bits = f"uint{8 * x.dtype.itemsize}"
         y = y.view(bits) ^ cpu.zeros([count] if fills else [], bits)
-    y = y if joins else _along_runs(problem, y)
+    y = cpu.keep_rolled(y) if run > 1 and not joins else y
     # Random keys have no view.
     return cpu.reshaped(y if y.dtype == x.dtype else y.view(x.dtype), problem.output.shape)
 
@@ -115,11 +115,6 @@ def _in_lines(shape: list[int]) -> list[int]:
     return [math.prod(shape[:outer]), *shape[outer:]]
 
 
-def _along_runs(problem: Problem, array: jax.Array) -> jax.Array:
-    """Vectorizes the loop over adjacent elements, where they are copied together."""
-    return cpu.keep_rolled(array) if _last_copies(problem)[1] > 1 else array
-
-
 def _last_copies(problem: Problem) -> tuple[int, int]:
     """The innermost count, and the run of adjacent elements that each of its copies moves."""
     shape, copies = _merged(problem)
@@ -132,7 +127,9 @@ def _joins_last_axes(problem: Problem) -> bool:
     """One loop along both divides, which costs little as a shift, or if it is unrolled."""
     (count, run), itemsize = _last_copies(problem), problem.output.dtype.itemsize
     if run == 1:
-        return count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES)
+        shape, _ = _merged(problem)
+        is_short = len(shape) > 2 and cpu.is_ragged(shape[-2]) and shape[-2] * count <= _UNROLLED
+        return is_short or (count.bit_count() == 1 and (itemsize == 1 or count >= cpu.LANES))
     is_ragged = cpu.is_between_vectors(run) and (itemsize < 4 or cpu.is_ragged(run))
     return count * run <= _UNROLLED and (run < cpu.LANES // 2 or is_ragged)
 
@@ -171,7 +168,10 @@ def _sum_slices(problem: Problem, cotangent: jax.Array) -> jax.Array:
         return expanded[index].astype(wide)
 
     sums = total(map(copy, itertools.product(*(range(shape[a]) for a in copies))))
-    sums = cpu.narrowed(_along_runs(problem, sums), cotangent.dtype)
+    # AVX2 cannot mask the lanes of a narrow load, so such a row is better unrolled.
+    if sums.ndim and not (is_half(cotangent.dtype) and cpu.is_between_vectors(sums.shape[-1])):
+        sums = cpu.keep_rolled(sums)
+    sums = cpu.narrowed(sums, cotangent.dtype)
     return cpu.materialize(sums) if cpu.needs_sharing_out(sums) else sums
 
 

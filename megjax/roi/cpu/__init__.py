@@ -58,7 +58,8 @@ def _visits_few_pixels(problem: Problem) -> bool:
     extents, pixels = extents_of(problem), _pixels(problem)
     is_large = pixels * extents.channels * extents.dtype.itemsize > cpu.FRESH_PAGES_BYTES
     gains_little = extents.channels < 3 * cpu.LANES and cpu.has_scalar_tail(extents.channels)
-    limit = 3 if gains_little else 1 if is_large else 0.5
+    can_gather = not problem.call.like and _has_few_samples(problem)
+    limit = 3 if gains_little and not can_gather else 1 if is_large else 0.5
     return extents.channels > 1 and _scalar_work(problem) <= limit * pixels
 
 
