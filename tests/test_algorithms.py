@@ -9,7 +9,7 @@ import pytest
 
 from megjax.core.primitive import Operator
 from tests.backends import BACKENDS, eligible, running_on
-from tests.cases import CASES
+from tests.cases import CASES, case, nasty, noise
 
 
 def pairs_for(case, backend):
@@ -68,3 +68,22 @@ def test_the_first_turn_reaches_every_algorithm():
     reached = {(p, name) for turn in turns for name, primitives in turn.items() for p in primitives}
     choices = [operator for operator in Operator.declared if len(operator.algorithms) > 1]
     assert {(o.name, a.name) for o in choices for a in o.algorithms} - reached == set()
+
+
+@pytest.mark.parametrize("backend", BACKENDS[2:])
+@pytest.mark.parametrize(
+    ("layout", "shape", "dtype", "window"),
+    [
+        # One axis is too long to unroll, and the offsets take two bytes.
+        ("NCHW", (1, 2, 16, 20), "float32", ((15, 18), 1, (7, 9))),
+        ("NDHWC", (1, 8, 4, 7, 5), "bfloat16", (3, (1, 2, 1), 1)),
+    ],
+)
+def test_kernels_take_a_window_one_axis_at_a_time(layout, shape, dtype, window, backend):
+    options = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
+    pool = f"_pool{len(shape) - 2}d"
+    with running_on(backend, "pallas_separable"):
+        case(
+            "max" + pool, layout, nasty(*shape, dtype=dtype), **options, return_indices=True
+        ).check()
+        case("avg" + pool, layout, noise(*shape, dtype=dtype), **options).check()

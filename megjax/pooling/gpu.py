@@ -12,8 +12,8 @@ from megjax.core.algorithm import Algorithm, needs, never, on_gpu
 from megjax.core.problem import Problem
 from megjax.pooling import reductions, separable
 from megjax.pooling.folding import folded, inner_size, outer_size
-from megjax.pooling.geometry import Covers, Sweep, Windows
-from megjax.pooling.options import area, overlap, windows_of
+from megjax.pooling.geometry import Windows
+from megjax.pooling.options import area, overlap, sweeps_of, windows_of
 from megjax.pooling.xla import reduction_of
 
 # Bounds on one thread's unrolled work, which keep it in registers and quick to compile.
@@ -52,10 +52,6 @@ def kernels(kind: type[reductions.Reduction]) -> list[Algorithm]:
         ),
         Algorithm("pallas_looped", looped, (on_gpu, sums_fit), suits=_suits_one_loop),
     ]
-
-
-def _sweeps(problem: Problem) -> list[Sweep]:
-    return [Covers(w) if problem.call.like else w for w in windows_of(problem)]
 
 
 def _tiles(windows: Sequence[Windows]) -> bool:
@@ -117,7 +113,7 @@ def _run(
 ) -> Any:
     dtypes = [result.dtype for result in problem.results]
     reduction = reduction_of(kind, problem)
-    return _launch(rows, run_bytes, reduction, _sweeps(problem), operands, dtypes)
+    return _launch(rows, run_bytes, reduction, sweeps_of(problem), operands, dtypes)
 
 
 def _run_stages(kind: type[reductions.Reduction], problem: Problem, *arrays: jax.Array) -> Any:

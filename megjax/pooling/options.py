@@ -10,7 +10,7 @@ import numpy as np
 from megjax.core.arguments import MAX_ELEMENTS, Arguments, is_sequence
 from megjax.core.layouts import Layout
 from megjax.core.problem import Problem
-from megjax.pooling.geometry import Windows, adaptive_windows
+from megjax.pooling.geometry import Covers, Sweep, Windows, adaptive_windows
 
 type Padding = str | tuple[tuple[int, int], ...]
 
@@ -98,6 +98,10 @@ def windows_of(problem: Problem) -> tuple[Windows, ...]:
     pooling: Pooling = problem.options
     shape = problem.primals[0].shape
     return pooling.windows(shape)[pooling.moving_axes(shape)]
+
+
+def sweeps_of(problem: Problem) -> list[Sweep]:
+    return [Covers(w) if problem.call.like else w for w in windows_of(problem)]
 
 
 def spatial_axes(problem: Problem) -> tuple[int, ...]:

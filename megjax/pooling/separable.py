@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from megjax.core.problem import Problem
 from megjax.core.scalars import Lanes, Value
 from megjax.pooling import reductions
-from megjax.pooling.geometry import Covers, Sweep, Windows
-from megjax.pooling.options import area, offset_dtype
+from megjax.pooling.geometry import Sweep, Windows
+from megjax.pooling.options import area, offset_dtype, sweeps_of
 from megjax.pooling.reductions import Reduction
 
 
@@ -65,8 +65,7 @@ class _RouteToLines(reductions.MaxBackward):
 
 def stages(whole: Reduction, problem: Problem) -> Iterator[Stage]:
     """A forward starts on the last axis, which finds the first maximum in row-major order."""
-    windows, is_backward = whole.windows, bool(problem.call.like)
-    every: list[Sweep] = [Covers(w) if is_backward else w for w in windows]
+    every, is_backward = sweeps_of(problem), bool(problem.call.like)
     sizes, order = [sweep.size for sweep in every], list(range(len(every)))
     for number, axis in enumerate(order if is_backward else order[::-1]):
         sweeps: list[Sweep] = [Windows(size, size, 1) for size in sizes]

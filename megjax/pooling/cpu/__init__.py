@@ -22,7 +22,7 @@ from megjax.core.cpu import (
 from megjax.core.problem import Problem
 from megjax.core.scalars import is_half
 from megjax.pooling.cpu import backward, blocks, chunks, forward, ladders, overruns, passes
-from megjax.pooling.cpu.passes import MAX_REACH, sweeps_of
+from megjax.pooling.cpu.passes import MAX_REACH, swept_by
 from megjax.pooling.cpu.slabs import in_slabs
 from megjax.pooling.folding import folded, inner_size, outer_size
 from megjax.pooling.geometry import windows_behind
@@ -51,7 +51,7 @@ def _stages(problem: Problem) -> list[tuple[list[chunks.Chunks], Any]]:
 
 
 def _is_one_pass(problem: Problem) -> bool:
-    return passes.is_one_pass(sweeps_of(problem), inner_size(problem), problem.output.dtype)
+    return passes.is_one_pass(swept_by(problem), inner_size(problem), problem.output.dtype)
 
 
 def _passes_workspace(problem: Problem) -> int:
@@ -60,7 +60,7 @@ def _passes_workspace(problem: Problem) -> int:
     if _is_one_pass(problem):
         # The threshold that the offsets are found by.
         return float_copies(of_output=len(problem.results) - 1)(problem)
-    sweeps, inner = sweeps_of(problem), inner_size(problem)
+    sweeps, inner = swept_by(problem), inner_size(problem)
     shortening, last = chunks.cut_all(sweeps, inner)[0]
     first: Any = shortening[0] if shortening else windows_behind(last)
     kept = max(image.size * first.count // first.size, problem.output.size)
@@ -128,7 +128,7 @@ def _in_passes(run: Any, *requires: Any, **properties: Any) -> Algorithm:
 def _overrunning(run: Any) -> Algorithm:
     # With padding, `cpu_passes` takes a pass for each axis or a copy. This writes only the result.
     fits = needs(
-        lambda p: overruns.fits(sweeps_of(p)),
+        lambda p: overruns.fits(swept_by(p)),
         "needs small, even windows within the input, and for a gradient a stride of 1",
     )
     return Algorithm(
@@ -144,13 +144,13 @@ def _patching_workspace(problem: Problem) -> int:
     """The two planes that are done again, their results, and what lies between their passes."""
     of_all = float_copies(of_input=1, of_output=1)(problem) + _passes_workspace(problem)
     planes = outer_size(problem)
-    joined = overruns.planes_joined(sweeps_of(problem), planes, inner_size(problem))
+    joined = overruns.planes_joined(swept_by(problem), planes, inner_size(problem))
     return 2 * joined * of_all // max(planes, 2)
 
 
 def _repays_patching(problem: Problem) -> bool:
     """Whether passes would copy the input, have short rows, or write a large array between them."""
-    sweeps, windows, inner = sweeps_of(problem), windows_of(problem), inner_size(problem)
+    sweeps, windows, inner = swept_by(problem), windows_of(problem), inner_size(problem)
     image, last, planes = problem.primals[0], windows[-1], outer_size(problem)
     has_edges = bool(problem.call.like) or any(w.padded for w in windows)
     if (

@@ -18,7 +18,7 @@ from megjax.core.cpu import LANES, largest_divisor, materialize, take_runs, view
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, clip
 from megjax.core.tables import positions
-from megjax.pooling.cpu.passes import Goal, sweeps_of
+from megjax.pooling.cpu.passes import Goal, swept_by
 from megjax.pooling.cpu.reads import Convert, Pass, Step, masked
 from megjax.pooling.geometry import Source, Sweep, windows_behind
 
@@ -68,7 +68,7 @@ def patched(run: Callable[..., Any]) -> Callable[..., Any]:
         planes, *_, inner = operands[0].shape
         if planes < 3:
             return run(problem, *operands)
-        joined = planes_joined(sweeps_of(problem), planes, inner)
+        joined = planes_joined(swept_by(problem), planes, inner)
 
         def ends_of(array: jax.Array) -> jax.Array:
             runs = array.reshape(planes // joined, -1)

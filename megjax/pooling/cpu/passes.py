@@ -22,7 +22,7 @@ from megjax.pooling.cpu import reads
 from megjax.pooling.cpu.chunks import cut_all
 from megjax.pooling.cpu.reads import Pass
 from megjax.pooling.geometry import Covers, Sweep, Windows, windows_behind
-from megjax.pooling.options import area, overlap, windows_of
+from megjax.pooling.options import area, overlap, sweeps_of, windows_of
 
 # A pass is unrolled, so a longer one compiles slowly and runs out of registers.
 MAX_REACH = 64
@@ -47,9 +47,8 @@ def swept(windows: tuple[Windows, ...]) -> tuple[Windows, ...]:
     return (Windows(cells, 1, cells, cells),) if is_global(windows) else windows
 
 
-def sweeps_of(problem: Problem) -> Sequence[Sweep]:
-    windows = windows_of(problem)
-    return [Covers(w) for w in windows] if problem.call.like else swept(windows)
+def swept_by(problem: Problem) -> Sequence[Sweep]:
+    return sweeps_of(problem) if problem.call.like else swept(windows_of(problem))
 
 
 def shape_of(array: jax.Array, sweeps: Sequence[Any]) -> tuple[int, ...]:
