@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from megjax.core.primitive import Operator
+from tests import cases
 from tests.backends import BACKENDS, eligible, running_on
-from tests.cases import CASES, case, nasty, noise
+from tests.cases import CASES, nasty, noise
 
 
 def pairs_for(case, backend):
@@ -70,7 +71,7 @@ def test_the_first_turn_reaches_every_algorithm():
     assert {(o.name, a.name) for o in choices for a in o.algorithms} - reached == set()
 
 
-@pytest.mark.parametrize("backend", BACKENDS[2:])
+@pytest.mark.parametrize("backend", ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(
     ("layout", "shape", "dtype", "window"),
     [
@@ -83,7 +84,7 @@ def test_kernels_take_a_window_one_axis_at_a_time(layout, shape, dtype, window, 
     options = dict(zip(("kernel_size", "stride", "padding"), window, strict=True))
     pool = f"_pool{len(shape) - 2}d"
     with running_on(backend, "pallas_separable"):
-        case(
+        cases.case(
             "max" + pool, layout, nasty(*shape, dtype=dtype), **options, return_indices=True
         ).check()
-        case("avg" + pool, layout, noise(*shape, dtype=dtype), **options).check()
+        cases.case("avg" + pool, layout, noise(*shape, dtype=dtype), **options).check()
