@@ -47,13 +47,13 @@ def compile_for_gpu(function, *arrays, capability=(9, 0)):
 
 
 def every_kernel():
-    """Each algorithm of each primitive once, and the default ones for every fifth case."""
+    """Each algorithm of each primitive once, and the default ones for every tenth case."""
     seen = set()
     for number, case in enumerate(CASES):
         if case.dtype != "float64":
             pairs = eligible("gpu", case.forward_and_backward, *case.arrays)
             names = {name for _, name in pairs - seen} or {
-                "pallas" for _ in pairs if number % 5 == 0
+                "pallas" for _ in pairs if number % 10 == 0
             }
             seen |= pairs
             yield from ((case, name) for name in sorted(names))

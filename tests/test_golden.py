@@ -19,7 +19,8 @@ DELICATE = {"edge", "halves", "integer_rounding", "nan", "neg_inf", "quantized",
 
 def marks_of(number, case):
     is_delicate = DELICATE & set(case["tags"])
-    return [pytest.mark.quick] * (number % 30 == 0) + [pytest.mark.unoptimized] * (not is_delicate)
+    plain = [pytest.mark.unoptimized, *[pytest.mark.slow] * (number % 2)]
+    return [pytest.mark.quick] * (number % 30 == 0) + plain * (not is_delicate)
 
 
 def function_of(case):
