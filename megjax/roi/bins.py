@@ -172,9 +172,7 @@ class Bin:
         """The transpose of `average`, or with a choice, of `select`."""
 
         def add(stencil: Stencil, _: Any, state: Any) -> Any:
-            for offset, counts, shares in stencil.spread(cotangent):
-                state = deposit(state, offset, counts, shares)
-            return state
+            return _deposit_taps(deposit, stencil, cotangent, state)
 
         if choice is not None:
             return add(*self._chosen(choice), state)
@@ -188,9 +186,7 @@ class Bin:
 
         def add(stencil: Stencil, sample: tuple[Value, Value], state: Any) -> Any:
             won = [jnp.where(choice == self._choice(sample), value, 0) for value in cotangent]
-            for offset, counts, shares in stencil.spread(won):
-                state = deposit(state, offset, counts, shares)
-            return state
+            return _deposit_taps(deposit, stencil, won, state)
 
         return self.fold(loop, add, state)
 
@@ -257,6 +253,12 @@ class Bin:
             return loop(self.columns, at_sample, state)
 
         return loop(self.rows, along_row, state)
+
+
+def _deposit_taps(deposit: Deposit, stencil: Stencil, cotangent: Lanes, state: Any) -> Any:
+    for offset, counts, shares in stencil.spread(cotangent):
+        state = deposit(state, offset, counts, shares)
+    return state
 
 
 def _level(regions: Regions, area: jax.Array) -> Value:
