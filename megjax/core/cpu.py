@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from megjax.core.layouts import Layout
 from megjax.core.problem import Spec
-from megjax.core.scalars import Value, sum_dtype, total
+from megjax.core.scalars import Value, round_half_even, sum_dtype, total
 
 # From this many adjacent values on, LLVM vectorizes a loop along them, whatever their number.
 VECTOR_RUN = 16
@@ -111,14 +112,25 @@ def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
 
 
 def narrowed(values: jax.Array, dtype: Any) -> jax.Array:
-    """`values.astype(dtype)`, as a fusion's last step, in half of XLA's instructions for bfloat16.
+    """`values.astype(dtype)`, as a fusion's last step, in far fewer instructions than XLA's.
 
     A NaN's low 16 bits must be 0. Arithmetic on bfloat16 values and finite weights leaves them so.
+    An integer dtype gets the nearest value, which must be in its range, and 0 for such a NaN.
     """
-    if dtype != jnp.bfloat16 or values.dtype != jnp.float32:
-        return values.astype(dtype)
-    bits = values.view(jnp.uint32)
-    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16).view(dtype)
+    if jnp.issubdtype(values.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer):
+        return as_integers(values).astype(dtype)
+    if values.dtype == jnp.float32 and dtype == jnp.bfloat16:
+        bits = values.view(jnp.uint32)
+        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(jnp.uint16).view(dtype)
+    return values.astype(dtype)
+
+
+def as_integers(values: jax.Array) -> jax.Array:
+    """Rounds floats below 2**22 in size to int32. XLA's own cast saturates, in five more steps."""
+    if values.dtype != jnp.float32:
+        return round_half_even(values).astype(jnp.int32)
+    bias = np.float32(1.5 * 2**23)
+    return (values + bias).view(jnp.int32) - bias.view(np.int32)
 
 
 def take(table: jax.Array, rows: jax.Array) -> jax.Array:

@@ -161,8 +161,7 @@ def average(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.
         ((y,),) = reduction.finish([vectorized(y).reshape(shape)], positions(shape[1:-1]))
     elif is_integer:
         # An average that is not a tie is at least 1 / (2 * area) from one.
-        half = 0.5 + 0.25 / area(windows)
-        y = (y + jnp.where(y < 0, -half, half)).astype(jnp.int32)
+        y += jnp.where(y < 0, -1, 1) * (0.25 / area(windows))
     return materialize(narrowed(keep_rolled(y), x.dtype)).reshape(shape)
 
 

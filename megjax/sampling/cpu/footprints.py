@@ -12,10 +12,9 @@ from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from megjax.core import scalars
-from megjax.core.cpu import Expand, materialize, take, together, view_after
+from megjax.core.cpu import Expand, as_integers, materialize, take, together, view_after
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, product, select
 from megjax.core.stencil import Stencil, Tap
@@ -274,11 +273,11 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
     if interpolation == "linear" and not is_periodic(border):
         whole = jnp.floor(scalars.clamp_float(position, 0, last_pair))
         if border == "constant":
-            return _as_cell(whole), Axis(position - whole, None)
+            return as_integers(whole), Axis(position - whole, None)
         direction = as_float((position >= 0) & (position < size - 1))
         beyond = jnp.where(position < 0, 0, position)
         beyond = jnp.where(beyond > size - 1, size - 1, beyond) - whole
-        return _as_cell(whole), Axis(beyond, direction)
+        return as_integers(whole), Axis(beyond, direction)
 
     if interpolation == "nearest":
         cell, inside = _nearest_cell(position, size, border)
@@ -295,7 +294,7 @@ def _locate(position: jax.Array, size: int, table: Table, border: str) -> tuple[
         # A mirrored run of taps is the same cells, read backwards.
         mirrored = 2 * size - (2 if border == "reflect" else 3) - phase
         is_mirrored = border != "wrap" and mirrored < phase
-        cell = _as_cell(jnp.where(is_mirrored, mirrored, phase))
+        cell = as_integers(jnp.where(is_mirrored, mirrored, phase))
         beyond = jnp.where(is_mirrored, 1 - fraction, fraction)
         direction = as_float(jnp.where(is_mirrored, -1, 1))
     if interpolation == "cubic":
@@ -318,15 +317,7 @@ def _nearest_cell(position: jax.Array, size: int, border: str) -> tuple[jax.Arra
         return border_cells(index, 1, size, border)[0]
     rounded = scalars.round_half_even(position)
     whole = scalars.clamp_float(rounded, 0, size - 1)
-    return _as_cell(whole), border != "constant" or whole == rounded
-
-
-def _as_cell(whole: jax.Array) -> jax.Array:
-    """Converts a whole number below 2**22 in size. XLA's own cast saturates, in five more steps."""
-    if whole.dtype != jnp.float32:
-        return whole.astype(jnp.int32)
-    bias = np.float32(1.5 * 2**23)
-    return (whole + bias).view(jnp.int32) - bias.view(np.int32)
+    return as_integers(whole), border != "constant" or whole == rounded
 
 
 def _modulo(whole: jax.Array, period: int) -> jax.Array:

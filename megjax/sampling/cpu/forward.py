@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from megjax.core import cpu
 from megjax.core.problem import Problem
@@ -40,8 +41,16 @@ def _interpolate(footprint: Footprint, site: Site, values: jax.Array) -> jax.Arr
     if is_short and table.margin and extents.dtype.itemsize == 2:
         # Rounding to half precision in the same loop would keep it from being vectorized.
         y = cpu.reshaped(y, [-1])
-    y = to_pixel(y, extents.dtype) if table.is_finite else y
+    y = _rounded(table, y) if table.is_finite else y
     return split_rows.joined(table, y) if is_split else y
+
+
+def _rounded(table: Table, y: jax.Array) -> jax.Array:
+    """`to_pixel`, but for the cast. Only cubic weights can leave the range of the dtype."""
+    if table.sampling.interpolation == "cubic":
+        limits = jnp.iinfo(table.extents.dtype)
+        y = jnp.where(y < limits.min, limits.min, jnp.where(y > limits.max, limits.max, y))
+    return lax.round(y, lax.RoundingMethod.AWAY_FROM_ZERO)
 
 
 def _has_long_rows(table: Table) -> bool:
