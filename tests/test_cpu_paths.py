@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import megjax
-from megjax.core import cpu
+from megjax.core import cpu, prefetch
 from megjax.pooling import cpu as cpu_pooling
 from megjax.roi.cpu import arrays
 from megjax.sampling.cpu import coordinates_gradient, image_gradient
@@ -287,6 +287,21 @@ def test_reading_ahead_keeps_the_zeros_and_other_values_of_an_integer_image():
     positions = np.stack(np.indices((1500, 1450), np.float32)[::-1], -1)[None]
     with running_on("cpu"):
         np.testing.assert_array_equal(megjax.remap(x, positions, interpolation="nearest"), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "layout", "shape", "dtype"),
+    [
+        ("max_pool2d", "NCHW", (2, 3, 7, 131), jnp.float32),
+        ("max_pool2d", "NHWC", (1, 256, 5, 7), jnp.bfloat16),
+        ("avg_pool2d", "NCHW", (1, 2, 7, 515), jnp.uint8),
+    ],
+)
+def test_reading_ahead_of_windows_changes_nothing(monkeypatch, function, layout, shape, dtype):
+    monkeypatch.setattr(prefetch, "_POOLED_BYTES", 0)
+    x = rng.integers(0, 256, shape, dtype) if dtype == jnp.uint8 else nasty(*shape).astype(dtype)
+    with running_on("cpu", "cpu_passes"):
+        case(function, layout, x, kernel_size=3, stride=2).check()
 
 
 def test_the_image_gradient_counts_each_pixel_once_where_its_runs_overlap(monkeypatch):

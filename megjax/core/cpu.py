@@ -25,15 +25,6 @@ FRESH_PAGES_BYTES = 2**25
 # Up to this size, an array and its transpose stay in cache, and transposing is cheap.
 TRANSPOSED_BYTES = 2**23
 
-# A smaller table is likely to be in some cache already.
-_CACHED_BYTES = 2**22
-
-# A row this long is a stream of its own.
-_STREAMED_BYTES = 384
-
-# How far to read ahead: beyond a gather's wandering, and well within the second-level cache.
-_PREFETCH_BYTES = 2**17
-
 # Lines are what threads share out.
 _MIN_LINES, _LONG_LINE = 8, 2**13
 
@@ -60,14 +51,13 @@ def together[Arrays](arrays: Arrays) -> Arrays:
     Only a reduction can have several results. This one merges two copies, which LLVM sees through.
     """
     leaves, structure = jax.tree.flatten(arrays)
-    shape = _long_axes(_shared_out(leaves[0]))
+    shape = long_axes(_shared_out(leaves[0]))
     # XLA would not fuse a gather into a broadcast, so the copies are gathered too.
     twice = lax.broadcasted_iota(jnp.uint32, (2, shape[0]), 1)
     copies = [take(leaf.reshape(shape), twice) for leaf in leaves]
 
     def merge(a: jax.Array, b: jax.Array) -> jax.Array:
-        bits = f"uint{8 * a.dtype.itemsize}"
-        return (a.view(bits) | b.view(bits)).view(a.dtype)
+        return (bits_of(a) | bits_of(b)).view(a.dtype)
 
     empty = [leaf.dtype.type(0) for leaf in leaves]
     merged = lax.reduce(copies, empty, lambda a, b: list(map(merge, a, b)), [0])
@@ -86,7 +76,7 @@ def _shared_out(array: jax.Array) -> jax.Array:
 
     A flat one stays so, since it is often made flat to keep XLA from copying it.
     """
-    outermost, *inner = _long_axes(array)
+    outermost, *inner = long_axes(array)
     if jnp.size(array) < 2**16 or array.ndim == 1:
         return array
     if outermost in _UNSHARED and math.prod(inner[1:]) >= 2 * VECTOR_RUN:
@@ -97,7 +87,8 @@ def _shared_out(array: jax.Array) -> jax.Array:
     return array
 
 
-def _long_axes(array: jax.Array) -> list[int]:
+def long_axes(array: jax.Array) -> list[int]:
+    """The sizes of the loops that fill it."""
     return [size for size in jnp.shape(array) if size > 1] or [1]
 
 
@@ -109,6 +100,10 @@ def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:
 def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
     """Filled in one loop. LLVM would fill a short row value by value."""
     return materialize(jnp.zeros((1, math.prod(shape)), dtype)).reshape(shape)
+
+
+def bits_of(array: jax.Array) -> jax.Array:
+    return array.view(f"uint{8 * array.dtype.itemsize}")
 
 
 def narrowed(values: jax.Array, dtype: Any) -> jax.Array:
@@ -152,36 +147,6 @@ def take_runs(table: jax.Array, starts: jax.Array, length: int, axis: int) -> ja
     numbers = lax.GatherDimensionNumbers(tuple(range(axis, axis + table.ndim)), (), (0,))
     starts, sizes = lax.expand_dims(starts.astype(jnp.uint32), [-1]), (length, *table.shape[1:])
     return lax.gather(table, starts, numbers, sizes, mode="promise_in_bounds")
-
-
-def prefetching(
-    value: jax.Array, table: jax.Array, rows: jax.Array | None, column: int | None = None
-) -> jax.Array:
-    """Gives `value` back, in a fusion that also reads through `table`, ahead of a gather from it.
-
-    A processor cannot foresee a gather, and stalls at each new cache line, but it does fetch ahead
-    of a stream. That helps where the gather wanders about a steady course, as a warp's does.
-
-    Args:
-      value: of shape `(lines, width, ...)`.
-      rows: the gather's index, `(lines, width)`. Without it, the lines are spread over the table.
-      column: the only one to read, for the whole of `value`'s last axis.
-    """
-    lines, width = value.shape[:2]
-    is_needless = table.nbytes < _CACHED_BYTES or table.nbytes // len(table) >= _STREAMED_BYTES
-    if is_needless or not max(lines / 2, 1) <= len(table) / width <= 2 * lines:
-        return value
-    if rows is None:
-        starts = jnp.arange(lines, dtype=jnp.float32) * (len(table) / lines)
-    else:
-        starts = materialize(jnp.maximum(rows[:, 0], rows[:, -1] - (width - 1)))
-    starts = starts.astype(jnp.uint32) + _PREFETCH_BYTES * len(table) // table.nbytes
-    if column is not None:
-        table, starts = table[:, column], for_each(starts, value.shape[-1])
-    ahead = take_runs(table, starts, width, axis=1)
-    # Nothing equals NaN, but the compiler cannot see that this is one.
-    nan = materialize(jnp.float32(jnp.nan))
-    return jnp.where(ahead.astype(jnp.float32) == nan, 0, value)
 
 
 def scatter(

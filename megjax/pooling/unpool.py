@@ -16,6 +16,7 @@ from megjax.core.algorithm import Algorithm, always, float_copies, needs, on_cpu
 from megjax.core.arguments import Arguments
 from megjax.core.derivatives import Adjoint, defvjp_linear
 from megjax.core.layouts import Layout
+from megjax.core.prefetch import ahead_of_windows
 from megjax.core.primitive import Operator
 from megjax.core.problem import Call, Problem, Signature, Spec
 from megjax.core.profiling import random_array
@@ -180,7 +181,8 @@ def _select_from_tiles(problem: Problem, cotangent: jax.Array, indices: jax.Arra
     for cell, start in zip(cells, np.ndindex(strides), strict=True):
         values = lax.slice(cotangent, (0, *start, 0), cotangent.shape, (1, *strides, 1))
         gradient = jnp.where(places == cell, values, gradient)
-    return cpu.keep_rolled(gradient)
+    axes = [axis for axis, stride in enumerate(strides, 1) if stride > 1]
+    return cpu.keep_rolled(ahead_of_windows(gradient, cotangent, axes))
 
 
 def _by_tiles(

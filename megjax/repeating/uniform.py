@@ -94,8 +94,8 @@ def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
     rounds = jax.__version_info__ < (0, 12) and x.dtype == jnp.bfloat16 and run > 1 and not joins
     if fills or rounds:
         # The bits are flipped by zeros that the compiler cannot see.
-        bits = f"uint{8 * x.dtype.itemsize}"
-        y = y.view(bits) ^ cpu.zeros([count] if fills else [], bits)
+        y = cpu.bits_of(y)
+        y ^= cpu.zeros([count] if fills else [], y.dtype)
     y = cpu.keep_rolled(y) if run > 1 and not joins else y
     # Random keys have no view.
     return cpu.reshaped(y if y.dtype == x.dtype else y.view(x.dtype), problem.output.shape)

@@ -21,6 +21,7 @@ from megjax.core.cpu import (
     together,
     vectorized,
 )
+from megjax.core.prefetch import ahead_of_windows
 from megjax.core.problem import Problem
 from megjax.core.scalars import compute_dtype, is_half, lowest, select, total
 from megjax.core.tables import positions
@@ -65,9 +66,17 @@ def _passes(problem: Problem, x: jax.Array, plan: Planner, goal: Goal) -> list[P
     return plan((x.shape[0], *(w.size for w in windows), x.shape[-1]), windows, x.dtype, goal)
 
 
+def _reading_ahead(problem: Problem, x: jax.Array, first: Pass, result: jax.Array) -> jax.Array:
+    """The result of the `first` pass, which is the one that may have to wait for memory."""
+    windows = enumerate(windows_of(problem)[: len(first.sweeps)], 1)
+    axes = [axis for axis, w in windows if w.taps > 1 and w.overlap <= 2 and w.size > 1.5 * w.count]
+    return ahead_of_windows(result, x, axes)
+
+
 def maximum(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.Array:
-    every = _passes(problem, x, plan, "maxima")
-    y = functools.reduce(lambda y, one: materialize(_pass_maximum(one, y)), every, x)
+    first, *others = _passes(problem, x, plan, "maxima")
+    y = materialize(_reading_ahead(problem, x, first, _pass_maximum(first, x)))
+    y = functools.reduce(lambda y, one: materialize(_pass_maximum(one, y)), others, y)
     return y.reshape(shape_of(x, windows_of(problem)))
 
 
@@ -138,6 +147,7 @@ def maximum_with_offsets(
     y, offsets, none = materialize(x.ravel()), None, area(windows)
     for one in _passes(problem, x, plan, "offsets"):
         best = _pass_maximum(one, y)
+        best = _reading_ahead(problem, y.reshape(x.shape), one, best) if offsets is None else best
         if is_apart := _is_apart(one, best):
             # A barrier also keeps the two fusions from sharing their reads.
             y, best = materialize((y, best))
@@ -156,6 +166,8 @@ def average(problem: Problem, x: jax.Array, plan: Planner = passes.plan) -> jax.
     for number, one in enumerate(_passes(problem, x, plan, "sums")):
         y = vectorized(y) if number else y
         y = total(step.read(y, 0).astype(wide) for step in one.steps)
+        # Sums along channels are light enough for a processor to run ahead by itself.
+        y = y if number or x.shape[-1] > 1 else _reading_ahead(problem, x, one, y)
         y = y if divides_last else y * share(problem, one.sweeps, one.positions)
     if divides_last:
         ((y,),) = reduction.finish([vectorized(y).reshape(shape)], positions(shape[1:-1]))

@@ -13,6 +13,7 @@ from jax import lax
 
 from megjax.core import cpu
 from megjax.core.cpu import Expand, materialize
+from megjax.core.prefetch import ahead_of_gather
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, total
 from megjax.sampling import flat
@@ -70,7 +71,7 @@ class _Pixels:
         dots = self._dots(footprint.reader(expand), channels)
         slopes = _slopes(footprint.map_axes(expand), dots)
         for column in range(len(channels)):
-            slopes[0] = cpu.prefetching(slopes[0], self.values, spread(footprint.first), column)
+            slopes[0] = ahead_of_gather(slopes[0], self.values, spread(footprint.first), column)
         return self._rises(slopes, spread)
 
     def along_planes(self) -> jax.Array:

@@ -40,7 +40,7 @@ def joined(table: Table, y: jax.Array) -> jax.Array:
     """The rows of what `blend` gave, in the images' dtype."""
     dtype, channels = table.extents.dtype, table.extents.channels
     halves = cpu.narrowed(y, dtype).reshape(*y.shape[:-1], 2, LANES)
-    stored, bits = cpu.materialize(halves).reshape(y.shape), f"uint{8 * dtype.itemsize}"
+    stored = cpu.materialize(halves).reshape(y.shape)
     # XLA would widen half precision to select from it.
-    first, last = stored[..., :channels].view(bits), stored[..., -channels:].view(bits)
+    first, last = cpu.bits_of(stored[..., :channels]), cpu.bits_of(stored[..., -channels:])
     return jnp.where(jnp.arange(channels) < LANES, first, last).view(dtype)

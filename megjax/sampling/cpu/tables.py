@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from megjax.core import cpu
+from megjax.core.prefetch import ahead_of_gather
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, select
 from megjax.core.tables import positions
@@ -129,8 +130,8 @@ class Table:
         """From one result for each of `columns(values)`, gathered at or near `rows`."""
         if self.by_columns:
             columns = enumerate(results)
-            return cpu.interleave([cpu.prefetching(y, values, rows, k) for k, y in columns])
-        joined = cpu.prefetching(results[0], values, rows)
+            return cpu.interleave([ahead_of_gather(y, values, rows, k) for k, y in columns])
+        joined = ahead_of_gather(results[0], values, rows)
         return cpu.keep_rolled(joined) if self.by_rows else joined
 
     def flatten(self, images: jax.Array) -> jax.Array:
