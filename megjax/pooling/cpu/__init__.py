@@ -358,7 +358,9 @@ def _tiles_suit_max_backward(problem: Problem) -> bool:
     if inner == 1:
         # LLVM does not interleave a vector's worth of cells a tile, and falls back on scalar code.
         stride = windows[-1].stride
-        return stride < LANES and not is_ragged(windows[-1].size // stride)
+        is_moved = _is_half(problem) and overlap(windows) == 1 and stride == 2
+        is_vectorized = backward.joined_tiles(problem) or not is_ragged(windows[-1].size // stride)
+        return stride < LANES and bool(is_vectorized or is_moved)
     return inner in (LANES // 2, LANES) or (overlap(windows) == 1 and inner >= VECTOR_RUN)
 
 

@@ -11,6 +11,7 @@ from jax import lax
 
 from megjax.core.cpu import (
     LANES,
+    is_ragged,
     keep_rolled,
     materialize,
     narrowed,
@@ -26,6 +27,7 @@ from megjax.core.tables import positions
 from megjax.pooling.cpu import blocks, halves, passes
 from megjax.pooling.cpu.passes import Planner, shape_of, share
 from megjax.pooling.cpu.reads import Pass, along_row, tiled, widen
+from megjax.pooling.folding import inner_size
 from megjax.pooling.geometry import Covers
 from megjax.pooling.options import area, overlap, windows_of
 from megjax.pooling.reductions import plane_index
@@ -35,6 +37,8 @@ _MAX_TILE = 256
 
 # Windows over one cell.
 _CROWDED = 64
+
+_JOINED_CELLS, _JOINED_HALVES = 64, 16
 
 
 def _summand(windows: int, values: jax.Array) -> jax.Array:
@@ -48,11 +52,24 @@ def _summed(sums: jax.Array, dtype: Any) -> jax.Array:
     return sums.view(dtype) if sums.dtype == jnp.int16 else narrowed(sums, dtype)
 
 
-def _untile(tiles: jax.Array, shape: Sequence[int], axes: int) -> jax.Array:
-    pairs = tiles.shape[-1 - 2 * axes : -1]
+def _untile(
+    problem: Problem, sums: jax.Array, dtype: Any, shape: Sequence[int], axes: int
+) -> jax.Array:
+    pairs, tiles = sums.shape[-1 - 2 * axes : -1], _summed(sums, dtype)
     sizes = map(math.prod, zip(pairs[::2], pairs[1::2], strict=True))
+    if length := joined_tiles(problem):
+        tiles = tiles.reshape(-1, length)
     whole = materialize(tiles).reshape(*shape[: -1 - axes], *sizes, shape[-1])
     return whole[tuple(map(slice, shape))]
+
+
+def joined_tiles(problem: Problem) -> int:
+    """The cells in a ragged row of tiles, if so few that one loop along them is unrolled, or 0."""
+    *others, last = windows = windows_of(problem)
+    length = last.size * (others[-1].stride if others else 1)
+    is_plain = inner_size(problem) == overlap(windows) == 1 and tiles_exactly(problem)
+    is_short = length <= (_JOINED_HALVES if is_half(problem.output.dtype) else _JOINED_CELLS)
+    return length if is_plain and is_short and is_ragged(last.size // last.stride) else 0
 
 
 def tiles_exactly(problem: Problem) -> bool:
@@ -93,7 +110,7 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
         terms = tiled(shares.shape, covers[-axes:], [shares], [0])
         tiles = total(jnp.where(taps >= 0, values, 0) for (values,), taps in terms)
         return _untile(
-            _summed(tiles, dtype), (*shares.shape[: -1 - axes], *shape[-1 - axes :]), axes
+            problem, tiles, dtype, (*shares.shape[: -1 - axes], *shape[-1 - axes :]), axes
         )
 
     if tiles_exactly(problem) and overlap(windows_of(problem)) == 1:
@@ -184,7 +201,7 @@ def maximum_by_tiles(problem: Problem, cotangent: jax.Array, offsets: jax.Array)
         jnp.where(own.astype(jnp.int32) == taps, _summand(overlap(windows_of(problem)), values), 0)
         for (values, own), taps in terms
     )
-    return _untile(_summed(tiles, cotangent.dtype), shape_of(cotangent, covers), len(covers))
+    return _untile(problem, tiles, cotangent.dtype, shape_of(cotangent, covers), len(covers))
 
 
 def scatters_in_place(problem: Problem) -> bool:

@@ -281,7 +281,7 @@ def tiled(
     covers: Sequence[Covers],
     arrays: Sequence[jax.Array],
     fills: Sequence[Any],
-) -> Iterator[tuple[list[jax.Array], np.ndarray]]:
+) -> Iterator[tuple[list[jax.Array], Value]]:
     """A strided backward over the last axes, as broadcasts to `(..., n / s, s, ..., inner)`.
 
     Yields, for each window over a tile, the arrays' values and each cell's tap in it, or -1. No
@@ -313,4 +313,7 @@ def tiled(
             tap = np.array([dict(term).get(offset, -1) for term in terms], np.int32)
             outer = taps[..., None, None]
             taps = np.where((outer < 0) | (tap < 0), -1, outer * cover.taps + tap)
-        yield [array[tuple(index)] for array in copies], taps[..., None]
+        # A table would keep LLVM from unrolling a loop along several tiles.
+        is_count = np.array_equal(taps.ravel(), range(taps.size))
+        numbers = lax.iota(jnp.int32, taps.size).reshape(taps.shape) if is_count else taps
+        yield [array[tuple(index)] for array in copies], numbers[..., None]
