@@ -9,6 +9,7 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
+from megjax.core.algorithm import float_copies
 from megjax.core.cpu import (
     LANES,
     VECTOR_RUN,
@@ -19,10 +20,11 @@ from megjax.core.cpu import (
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, compute_dtype, is_half, product
 from megjax.pooling.cpu import reads
-from megjax.pooling.cpu.chunks import cut_all
+from megjax.pooling.cpu.chunks import Chunks, cut_all
 from megjax.pooling.cpu.reads import Pass
+from megjax.pooling.folding import inner_size
 from megjax.pooling.geometry import Covers, Sweep, Windows, windows_behind
-from megjax.pooling.options import area, overlap, sweeps_of, windows_of
+from megjax.pooling.options import area, offset_dtype, overlap, sweeps_of, windows_of
 
 # A pass is unrolled, so a longer one compiles slowly and runs out of registers.
 MAX_REACH = 64
@@ -146,6 +148,35 @@ def plan(
             passes.append(gathered(tuple(shape), axis, [sweep]))
         shape[axis] = sweep.count
     return passes
+
+
+def stages(problem: Problem) -> list[tuple[list[Chunks], Any]]:
+    return cut_all(swept(windows_of(problem)), inner_size(problem))
+
+
+def _takes_one_pass(problem: Problem) -> bool:
+    return is_one_pass(swept_by(problem), inner_size(problem), problem.output.dtype)
+
+
+def workspace(problem: Problem) -> int:
+    """What lies between two passes: the input, after the first."""
+    windows, image = windows_of(problem), problem.primals[0]
+    if _takes_one_pass(problem):
+        # The threshold that the offsets are found by.
+        return float_copies(of_output=len(problem.results) - 1)(problem)
+    sweeps, inner = swept_by(problem), inner_size(problem)
+    shortening, last = cut_all(sweeps, inner)[0]
+    first: Any = shortening[0] if shortening else windows_behind(last)
+    kept = max(image.size * first.count // first.size, problem.output.size)
+    wide = is_wide(sweeps, inner, image.dtype)
+    if len(sweeps) == 1 and not shortening and first.padded and not wide:
+        # A padded copy.
+        kept = image.size
+    return int(kept * (max(image.dtype.itemsize, 4) + offset_dtype(windows).itemsize))
+
+
+def bytes_between(problem: Problem) -> int:
+    return 0 if _takes_one_pass(problem) else workspace(problem)
 
 
 def _is_forward(sweep: Sweep) -> bool:
