@@ -44,7 +44,7 @@ class Runner:
 
 
 def jax_runner(function: Callable[..., Any], arrays: list[Any]) -> Runner:
-    on_device = jax.device_put(arrays)
+    on_device = jax.device_put(arrays, may_alias=False)
     return Runner(
         lambda: function(*on_device),
         jax.block_until_ready,

@@ -131,10 +131,7 @@ avg_pool_p = Operator(
     [
         *gpu.kernels(reductions.Average),
         *cpu.AVERAGE,
-        _general(
-            xla.avg_pool,
-            needs_x64=lambda p: reductions.overflows_int32(windows_of(p), p.operands[0].dtype),
-        ),
+        _general(xla.avg_pool, needs_x64=xla.overflows_int32),
     ],
 )
 avg_pool_backward_p = Adjoint(

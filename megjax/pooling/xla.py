@@ -19,11 +19,13 @@ from megjax.pooling.options import area, spatial_axes, windows_of
 # Up to this many steps become one fusion. More would compile slowly, and run as a loop.
 UNROLLED_STEPS = 16
 
+
+def overflows_int32(problem: Problem) -> bool:
+    return reductions.overflows_int32(windows_of(problem), problem.operands[0].dtype)
+
+
 # A rule for the specialised algorithms. The general ones sum in 64 bits where it fails.
-sums_fit = needs(
-    lambda p: not reductions.overflows_int32(windows_of(p), p.operands[0].dtype),
-    "the window is too large for 32-bit sums",
-)
+sums_fit = needs(lambda p: not overflows_int32(p), "the window is too large for 32-bit sums")
 
 
 def reduction_of(kind: type[reductions.Reduction], problem: Problem) -> reductions.Reduction:

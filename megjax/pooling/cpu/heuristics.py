@@ -20,6 +20,9 @@ from megjax.pooling.options import overlap, windows_of
 # Over all axes. With more, a maximum's gradient compiles slowly, and a scatter catches up.
 _MAX_ROUTING_STEPS = 36
 
+# Of windows in a row that fill no vector, nor a half or a quarter of one.
+_SCALAR_COUNTS = (3, 5, 6, 7)
+
 
 def _is_half(problem: Problem) -> bool:
     """Scalar code is then several times slower, and a transpose moves half as much."""
@@ -56,12 +59,17 @@ def repays_patching(problem: Problem) -> bool:
 
 
 def _has_tiny_rows(problem: Problem) -> bool:
-    """Whether 2 x 2 windows give rows of up to two vectors, which slices read slowly."""
+    """Whether 2 x 2 windows give rows of two vectors at most, which passes read slowly or twice."""
     windows = windows_of(problem)
-    last, longest = windows[-1], LANES if _is_half(problem) else VECTOR_RUN
-    is_plain = inner_size(problem) == len(problem.results) == 1
-    is_whole = vector_of(last.count) is not None or (last.stride == 1 and not _is_half(problem))
-    return is_plain and [w.taps for w in windows] == [2, 2] and is_whole and last.count <= longest
+    last, has_offsets = windows[-1], len(problem.results) > 1
+    if inner_size(problem) > 1 or [w.taps for w in windows] != [2, 2]:
+        return False
+    if _is_half(problem):
+        return last.count in (LANES // 2, LANES) and not has_offsets
+    is_even = last.size == 2 * last.count
+    if has_offsets:
+        return is_even and last.count in _SCALAR_COUNTS
+    return last.count <= VECTOR_RUN and (is_even or last.stride == 1 or not is_ragged(last.count))
 
 
 def repays_climbing(problem: Problem, workspace: int) -> bool:
@@ -146,6 +154,7 @@ def repays_transposing(problem: Problem) -> bool:
     is_heavy = is_backward or len(problem.results) > 1
     most = TRANSPOSED_BYTES // (1 if is_uneven_row or (is_narrow and is_heavy) else 2)
     is_tiled = overlap(windows) == 1 and backward.tiles_exactly(problem)
+    is_tiled = is_tiled and not (is_narrow and last.count in _SCALAR_COUNTS)
     if not 2**16 <= image.nbytes <= most or is_tiled or passes.is_global(windows):
         return False
     if is_uneven_row:
