@@ -85,8 +85,9 @@ def floor_runner(moved_bytes: int) -> Runner:
 
     It writes to a donated array, since a fresh one may spend most of the time on page faults.
     """
-    size = max(moved_bytes // 8, 1)
-    x, result = jnp.zeros(size, jnp.float32), jnp.ones(size, jnp.float32)
+    # Threads would share an odd length unequally, in scalar code.
+    shape = max(round(moved_bytes / 8 / 256), 1), 256
+    x, result = jnp.zeros(shape, jnp.float32), jnp.ones(shape, jnp.float32)
     add = jax.jit(lambda x, result: x + 1, donate_argnums=1, keep_unused=True)
 
     def copy() -> jax.Array:

@@ -21,6 +21,7 @@ class Workload:
     Attributes:
       shape: channels-first, whatever the layout.
       roughness: the standard deviation, in pixels, of the noise on a sampler's smooth map.
+      degrees: how far a 2-D warp's matrices also turn about the image's centre.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Workload:
     dtype: str = "float32"
     boxes: int = 0
     roughness: float = 0
+    degrees: float = 0
 
     @property
     def family(self) -> str:
@@ -124,7 +126,9 @@ class Workload:
             pool = getattr(megjax, self.function.replace("unpool", "pool"))
             return [np.array(a) for a in pool(x, 2, return_indices=True, layout=self.layout)]
         if self.function.startswith("warp"):
-            return [x, _matrices(rng, batch, sizes)[:, : self.rank + ("persp" in self.function)]]
+            matrices = _matrices(rng, batch, sizes)
+            matrices = matrices @ _rotation(self.degrees, sizes) if self.degrees else matrices
+            return [x, matrices[:, : self.rank + ("persp" in self.function)]]
         if self.family == "sampling":
             flow = _flow(rng, batch, sizes)
             flow += self.roughness * rng.standard_normal(flow.shape, np.float32)
@@ -147,6 +151,14 @@ def _matrices(rng: np.random.Generator, batch: int, sizes: list[int]) -> np.ndar
     return (np.eye(len(spread)) + spread * rng.normal(size=(batch, *spread.shape))).astype(
         np.float32
     )
+
+
+def _rotation(degrees: float, sizes: list[int]) -> np.ndarray:
+    cosine, sine = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    matrix, centre = np.eye(3, dtype=np.float32), np.array(sizes[::-1]) / 2
+    matrix[:2, :2] = [[cosine, -sine], [sine, cosine]]
+    matrix[:2, 2] = centre - matrix[:2, :2] @ centre
+    return matrix
 
 
 def _boxes(rng: np.random.Generator, count: int, batch: int, sizes: np.ndarray) -> np.ndarray:
@@ -184,6 +196,8 @@ _MODELS: list[tuple[Workload, tuple[str, ...]]] = [
         for workload in (
             Workload("tiny", "max_pool2d", (1, 16, 16, 16), _window(2, 2)),
             Workload("10x ResNet", "max_pool2d", (80, 64, 112, 112), _window(3, 2, 1)),
+            Workload("VGG", "max_pool2d", (2, 64, 224, 224), _window(2, 2)),
+            Workload("VGG", "max_pool2d", (8, 512, 28, 28), _window(2, 2)),
             Workload("stride 3", "max_pool2d", (8, 64, 112, 112), _window(3, 3)),
             Workload("YOLO 5", "max_pool2d", (8, 256, 20, 20), _window(5, 1, 2)),
             Workload("YOLO 13", "max_pool2d", (8, 256, 20, 20), _window(13, 1, 6)),
@@ -216,6 +230,9 @@ _MODELS: list[tuple[Workload, tuple[str, ...]]] = [
             Workload("PWC-Net", "grid_sample", (4, 32, 96, 128)),
             Workload("VoxelMorph", "grid_sample", (1, 1, 64, 96, 96)),
             Workload("augment", "warp_affine", (16, 3, 224, 224), {"output_size": (224, 224)}),
+            Workload(
+                "rotate", "warp_affine", (4, 3, 500, 500), {"output_size": (500, 500)}, degrees=30
+            ),
             Workload("rectify", "warp_perspective", (2, 3, 480, 640), {"output_size": (480, 640)}),
             Workload("STN", "affine_grid", (16, 3, 224, 224)),
             Workload("tiny", "roi_pool", (1, 16, 20, 20), _SEVEN, boxes=8),
