@@ -114,6 +114,10 @@ def passes_suit_max_backward(problem: Problem) -> bool:
     inner, windows = inner_size(problem), windows_of(problem)
     if _is_sparse(problem) or (is_between_vectors(inner) and windows[-1].stride > 1):
         return False
+    is_plain_row = len(windows) == inner == overlap(windows) == 1 and windows[0].regular
+    if is_plain_row and windows[0].stride in (LANES, 2 * LANES, 4 * LANES):
+        # All lanes of a vector then read one window.
+        return True
     is_faulting = overlap(windows) > 16 and passes.bytes_between(problem) > FRESH_PAGES_BYTES
     if is_faulting or sum(w.overlap for w in windows) > _MAX_ROUTING_STEPS:
         return False
