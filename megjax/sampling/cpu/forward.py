@@ -18,7 +18,7 @@ from megjax.sampling.cpu.words import has_words, word_reader
 from megjax.sampling.geometry import Site
 
 # Up to so many loads of a vector for each pixel, masking them is cheaper than steering them.
-_MASKED_LOADS = 16
+_MASKED_LOADS = 12
 
 
 def sample(by_rows: bool, problem: Problem, x: jax.Array, *where: jax.Array) -> jax.Array:
