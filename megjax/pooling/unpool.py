@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -144,12 +145,22 @@ def _tiles_exactly(problem: Problem) -> bool:
     return tiled == _output_sizes(problem) and math.prod(strides) <= _MAX_TILE
 
 
+def _steps(problem: Problem) -> list[int]:
+    """Between the indices of neighbouring cells, along each axis."""
+    sizes = _output_sizes(problem)
+    return [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+
+
 def _in_tiles(problem: Problem, indices: jax.Array) -> tuple[jax.Array, list[int]]:
     """The indices, and a tile's cells, counted from the tile's own corner."""
-    sizes, strides = _output_sizes(problem), problem.options.rule.stride
-    steps = [math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))]
+    strides, steps = problem.options.rule.stride, _steps(problem)
     corners = total(map(product, zip(positions(indices.shape[1:-1]), strides, steps, strict=True)))
     return indices - corners, [int(np.dot(cell, steps)) for cell in np.ndindex(strides)]
+
+
+def _has_ragged_rows(indices: jax.Array) -> bool:
+    """A loop along them would be scalar code, with a branch for each cell."""
+    return indices.shape[-1] == 1 and cpu.is_ragged(indices.shape[-2])
 
 
 def _has_strays(problem: Problem, indices: jax.Array) -> jax.Array:
@@ -159,14 +170,22 @@ def _has_strays(problem: Problem, indices: jax.Array) -> jax.Array:
         all_of(places != cell for cell in cells)
         for places, cells in (_in_tiles(problem, part) for part in parts)
     )
-    return functools.reduce(jnp.logical_or, strays).any()
+    found = functools.reduce(jnp.logical_or, strays)
+    if _has_ragged_rows(indices):
+        found = cpu.materialize(found.reshape(len(found), -1))
+    return found.any()
 
 
 def _broadcast_to_tiles(problem: Problem, x: jax.Array, indices: jax.Array) -> jax.Array:
-    strides, (places, cells) = problem.options.rule.stride, _in_tiles(problem, indices)
-    tile = np.int32(cells).reshape(*(size for stride in strides for size in (1, stride)), 1)
-    places, x = (jnp.expand_dims(array, range(2, tile.ndim, 2)) for array in (places, x))
-    return cpu.keep_rolled(jnp.where(places == tile, x, 0))
+    strides, (places, _) = problem.options.rule.stride, _in_tiles(problem, indices)
+    cell = positions(tuple(size for stride in strides for size in (1, stride)))[1::2]
+    tile = total(map(operator.mul, cell, _steps(problem)))
+    places, x = (jnp.expand_dims(array, range(2, tile.ndim + 1, 2)) for array in (places, x))
+    tiles = jnp.where(places == tile, x, 0)
+    # One loop along a row of tiles is vectorized, but fills vectors of narrow values slowly.
+    if _has_ragged_rows(indices) and (x.dtype.itemsize >= 4 or indices.shape[-2] < cpu.LANES // 2):
+        return tiles.reshape(-1, math.prod(tiles.shape[max(tiles.ndim - 4, 1) :]))
+    return cpu.keep_rolled(tiles)
 
 
 def _vectorizes_tiles(problem: Problem) -> bool:
@@ -176,6 +195,9 @@ def _vectorizes_tiles(problem: Problem) -> bool:
 
 
 def _select_from_tiles(problem: Problem, cotangent: jax.Array, indices: jax.Array) -> jax.Array:
+    if _has_ragged_rows(indices):
+        # No two indices are equal, as each is in its own tile.
+        return cpu.take(cotangent.ravel(), _flat_targets(problem, indices)[0][..., 0])
     strides, (places, cells) = problem.options.rule.stride, _in_tiles(problem, indices)
     gradient = jnp.zeros(indices.shape, cotangent.dtype)
     for cell, start in zip(cells, np.ndindex(strides), strict=True):
