@@ -304,6 +304,21 @@ def test_reading_ahead_of_windows_changes_nothing(monkeypatch, function, layout,
         case(function, layout, x, kernel_size=3, stride=2).check()
 
 
+@pytest.mark.parametrize("width", [130, 14])
+def test_unpooling_long_and_ragged_rows(monkeypatch, width):
+    monkeypatch.setattr(prefetch, "_POOLED_BYTES", 0)
+    pooled = map(np.array, megjax.max_pool2d(noise(2, 3, 4, width), 2, return_indices=True))
+    with running_on("cpu", "cpu_windows"):
+        case("max_unpool2d", "NCHW", *pooled, kernel_size=2, output_size=(4, width)).check()
+
+
+def test_many_small_warps_join_their_lines():
+    matrices = (np.eye(3) + rng.integers(-4, 5, (8, 3, 3)) / 256).astype(np.float32)[:, :2]
+    matrices[..., 2] += 1 / 3
+    with running_on("cpu"):
+        case("warp_affine", "NCHW", noise(8, 2, 6, 5), matrices, output_size=(6, 7)).check()
+
+
 def test_the_image_gradient_counts_each_pixel_once_where_its_runs_overlap(monkeypatch):
     # Runs of 8 pixels, out of 30, with 4 corners of 2 channels each.
     monkeypatch.setattr(image_gradient, "_RUN_BYTES", 8 * 4 * 2 * 4)

@@ -3,6 +3,7 @@
 A *rise* is the gradient of one entry of a map, or of what one row of a matrix gives.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -190,7 +191,7 @@ def _slopes(footprint: Footprint, dots: Sequence[jax.Array]) -> list[Any]:
 
 def _sum_over_pixels(rises: jax.Array, sizes: tuple[int, ...]) -> jax.Array:
     """Weighs `(items, lines, width, rows)` by each pixel's column, its other indices and 1."""
-    items, lines, width, rows = rises.shape
+    items, lines, width, rows = len(rises), math.prod(sizes[:-1]), sizes[-1], rises.shape[-1]
     factors = np.r_[np.indices(sizes[:-1]).reshape(-1, lines)[::-1], np.ones((1, lines))]
     per_item = jnp.broadcast_to(factors.astype(rises.dtype), (items, *factors.shape))
     by_column = jnp.matmul(per_item, rises.reshape(items, lines, -1), precision="highest")

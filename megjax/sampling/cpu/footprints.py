@@ -48,10 +48,12 @@ def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
     coordinates = materialize(items.coordinates)
     if items.coordinates_of is not None and len(coordinates) > 1:
         coordinates = take(coordinates, items.coordinates_of)
+    item, line, column = positions(grid_shape(problem), trailing=0)
     if problem.options.has_matrix:
+        if width != (real_width := extents_of(problem).output_size[-1]):
+            line, column = materialize(_line_and_column(line * width + column, real_width))
         lines = width = 1
     entries = jnp.unstack(coordinates.reshape(len(coordinates), lines, width, -1), axis=-1)
-    item, line, column = positions(grid_shape(problem), trailing=0)
     image = item if items.image_of is None else items.image_of[:, None, None]
     return _site(problem, entries, line, column, image)
 
@@ -60,15 +62,19 @@ def sites_at(
     problem: Problem, item: jax.Array, pixel: jax.Array, *where: jax.Array
 ) -> tuple[Site, jax.Array]:
     """Some pixels, each given by its item and its number in that item."""
-    items, (_, _, width) = flat.items_of(problem, *where), grid_shape(problem)
+    items, width = flat.items_of(problem, *where), extents_of(problem).output_size[-1]
     row = item if items.coordinates_of is None else take(items.coordinates_of, item)
     if not problem.options.has_matrix:
         row = row * items.coordinates.shape[1] + pixel
     coordinates = materialize(items.coordinates).reshape(-1, items.coordinates.shape[-1])
     entries = [take(column, row) for column in jnp.unstack(coordinates, axis=1)]
     image = item if items.image_of is None else take(items.image_of, item)
+    return _site(problem, entries, *_line_and_column(pixel, width), image)
+
+
+def _line_and_column(pixel: jax.Array, width: int) -> tuple[jax.Array, jax.Array]:
     line = scalars.quotient(pixel, width)
-    return _site(problem, entries, line, pixel - line * width, image)
+    return line, pixel - line * width
 
 
 def _site(
