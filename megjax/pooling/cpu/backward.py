@@ -38,6 +38,7 @@ _MAX_TILE = 256
 # Windows over one cell.
 _CROWDED = 64
 
+# The longest row of tiles that is better as one loop, and the longest in half precision.
 _JOINED_CELLS, _JOINED_HALVES = 64, 16
 
 

@@ -67,7 +67,7 @@ def _passes(problem: Problem, x: jax.Array, plan: Planner, goal: Goal) -> list[P
 
 
 def _reading_ahead(problem: Problem, x: jax.Array, first: Pass, result: jax.Array) -> jax.Array:
-    """The result of the `first` pass, which is the one that may have to wait for memory."""
+    """Gives back the result of the `first` pass, the one that may have to wait for memory."""
     windows = enumerate(windows_of(problem)[: len(first.sweeps)], 1)
     axes = [axis for axis, w in windows if w.taps > 1 and w.overlap <= 2 and w.size > 1.5 * w.count]
     return ahead_of_windows(result, x, axes)

@@ -22,6 +22,7 @@ from megjax.sampling.options import TAPS, Extents, Sampling, extents_of
 # The most gathers that are unrolled over channels. More would compile slowly.
 _UNROLLED = 48
 
+# The fewest warps that repay a table of their pixels' indices, and the most pixels in it.
 _SHARING_ITEMS, _TABULATED_PIXELS = 8, 2**14
 
 
@@ -35,7 +36,7 @@ def grid_shape(problem: Problem) -> tuple[int, int, int]:
     """`(items, lines, width)` of the output, with longer lines than the real ones if that pays."""
     extents = extents_of(problem)
     shape = math.prod(extents.items), math.prod(extents.output_size[:-1]), extents.output_size[-1]
-    # A matrix must then look up each pixel's own indices, in tables that many items share.
+    # A matrix must then look up each pixel's own indices.
     is_shared = shape[0] >= _SHARING_ITEMS and extents.output_pixels <= _TABULATED_PIXELS
     is_joined = not problem.options.has_matrix or (cpu.has_scalar_tail(shape[-1]) and is_shared)
     return cpu.longer_lines(shape) if is_joined else shape
