@@ -178,6 +178,7 @@ def _has_strays(problem: Problem, indices: jax.Array) -> jax.Array:
 
 def _broadcast_to_tiles(problem: Problem, x: jax.Array, indices: jax.Array) -> jax.Array:
     strides, (places, _) = problem.options.rule.stride, _in_tiles(problem, indices)
+    # The cells again, as iotas: a constant table would keep LLVM from unrolling the tile.
     cell = positions(tuple(size for stride in strides for size in (1, stride)))[1::2]
     tile = total(map(operator.mul, cell, _steps(problem)))
     places, x = (jnp.expand_dims(array, range(2, tile.ndim + 1, 2)) for array in (places, x))

@@ -131,7 +131,6 @@ def _transposed(
     run: Any, *requires: Any, suits: Callable[[Problem], bool] = heuristics.repays_transposing
 ) -> Algorithm:
     # Transposes that stay in cache cost less than rows that hold only a few vectors.
-
     planar = needs(
         lambda p: inner_size(p) == 1 and blocks.block_of(p) >= VECTOR_RUN,
         f"needs channels-first planes that make blocks of {VECTOR_RUN} to {blocks.MAX_BLOCK}",
@@ -158,11 +157,7 @@ MAX = [
 MAX_WITH_OFFSETS = [
     _in_rungs(ladders.maximum_with_offsets, _SHORT_WINDOWS),
     _overrunning(forward.maximum_with_offsets),
-    _transposed(
-        forward.maximum_with_offsets,
-        _SHORT_WINDOWS,
-        _SCORABLE,
-    ),
+    _transposed(forward.maximum_with_offsets, _SHORT_WINDOWS, _SCORABLE),
     _in_passes(forward.maximum_with_offsets, _SHORT_WINDOWS, _SCORABLE),
 ]
 AVERAGE = [

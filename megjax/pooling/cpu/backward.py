@@ -66,9 +66,9 @@ def _untile(
 
 def joined_tiles(problem: Problem) -> int:
     """The cells in a ragged row of tiles, if so few that one loop along them is unrolled, or 0."""
-    *others, last = windows = windows_of(problem)
+    *others, last = windows_of(problem)
     length = last.size * (others[-1].stride if others else 1)
-    is_plain = inner_size(problem) == overlap(windows) == 1 and tiles_exactly(problem)
+    is_plain = inner_size(problem) == 1 and windows_are_tiles(problem)
     is_short = length <= (_JOINED_HALVES if is_half(problem.output.dtype) else _JOINED_CELLS)
     return length if is_plain and is_short and is_ragged(last.size // last.stride) else 0
 
@@ -77,6 +77,11 @@ def tiles_exactly(problem: Problem) -> bool:
     windows = windows_of(problem)
     is_small = windows[-1].stride > 1 and math.prod(w.stride for w in windows) <= _MAX_TILE
     return is_small and all(w.regular and w.size % w.stride == 0 for w in windows)
+
+
+def windows_are_tiles(problem: Problem) -> bool:
+    """Whether each tile's gradient comes from one window."""
+    return tiles_exactly(problem) and overlap(windows_of(problem)) == 1
 
 
 def can_stretch(problem: Problem) -> bool:
@@ -114,7 +119,7 @@ def average(problem: Problem, cotangent: jax.Array, plan: Planner = passes.plan)
             problem, tiles, dtype, (*shares.shape[: -1 - axes], *shape[-1 - axes :]), axes
         )
 
-    if tiles_exactly(problem) and overlap(windows_of(problem)) == 1:
+    if windows_are_tiles(problem):
         return broadcast(len(windows), cotangent.dtype)
     # A last axis that does not vectorize goes first, while there is least data.
     if not is_vectorized(problem, cotangent.shape[-1]):

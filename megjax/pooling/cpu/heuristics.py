@@ -130,6 +130,7 @@ def tiles_suit_max_backward(problem: Problem) -> bool:
     if inner == 1:
         # LLVM does not interleave a vector's worth of cells a tile, and falls back on scalar code.
         stride = windows[-1].stride
+        # Half precision that only moves, as its bits, beats transposing even in ragged rows.
         is_moved = _is_half(problem) and overlap(windows) == 1 and stride == 2
         is_vectorized = backward.joined_tiles(problem) or not is_ragged(windows[-1].size // stride)
         return stride < LANES and bool(is_vectorized or is_moved)
@@ -157,7 +158,7 @@ def repays_transposing(problem: Problem) -> bool:
     # Scalar code costs more where it does more than read.
     is_heavy = is_backward or len(problem.results) > 1
     most = TRANSPOSED_BYTES // (1 if is_uneven_row or (is_narrow and is_heavy) else 2)
-    is_tiled = overlap(windows) == 1 and backward.tiles_exactly(problem)
+    is_tiled = backward.windows_are_tiles(problem)
     is_tiled = is_tiled and not (is_narrow and last.count in _SCALAR_COUNTS)
     if not 2**16 <= image.nbytes <= most or is_tiled or passes.is_global(windows):
         return False
