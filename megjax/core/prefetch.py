@@ -16,11 +16,11 @@ from jax import lax
 
 from megjax.core.cpu import bits_of, for_each, interleave, long_axes, materialize, take_runs
 
-# How far to read ahead: beyond a gather's wandering, and well within the second-level cache.
-_AHEAD_BYTES = 2**17
+# How far to read ahead: far enough to hide the wait, and well within the second-level cache.
+_NEAREST_BYTES, _AHEAD_BYTES = 2**14, 2**17
 
 # A smaller table is likely to be in some cache already. Windows wait less, so they need more.
-_GATHERED_BYTES, _POOLED_BYTES = 2**22, 3 * 2**22
+_GATHERED_BYTES, _POOLED_BYTES = 3 * 2**20, 3 * 2**22
 
 # A row this long is a stream of its own.
 _STREAMED_BYTES = 384
@@ -32,26 +32,32 @@ _MAX_STREAMS = 17
 
 
 def ahead_of_gather(
-    value: jax.Array, table: jax.Array, rows: jax.Array | None, column: int | None = None
+    value: jax.Array,
+    table: jax.Array,
+    rows: jax.Array | None,
+    wandering: int,
+    column: int | None = None,
 ) -> jax.Array:
     """For a gather from `table` that wanders about a steady course, as a warp's does.
 
     Args:
       value: of shape `(lines, width, ...)`.
       rows: the gather's index, `(lines, width)`. Without it, the lines are spread over the table.
-      column: the only one to read, for the whole of `value`'s last axis.
+      wandering: how many rows of the table the gather may run ahead of its course.
+      column: the only one to read.
     """
     lines, width = value.shape[:2]
-    is_needless = table.nbytes < _GATHERED_BYTES or table.nbytes // len(table) >= _STREAMED_BYTES
-    if is_needless or not max(lines / 2, 1) <= len(table) / width <= 2 * lines:
+    row_bytes = table.nbytes // len(table)
+    if table.nbytes < _GATHERED_BYTES or row_bytes >= _STREAMED_BYTES or len(table) < width:
         return value
     if rows is None:
         starts = jnp.arange(lines, dtype=jnp.float32) * (len(table) / lines)
     else:
         starts = materialize(jnp.maximum(rows[:, 0], rows[:, -1] - (width - 1)))
-    starts = starts.astype(jnp.uint32) + _AHEAD_BYTES * len(table) // table.nbytes
-    if column is not None:
-        table, starts = table[:, column], for_each(starts, value.shape[-1])
+    distance = min(max(wandering * row_bytes, _NEAREST_BYTES), _AHEAD_BYTES)
+    starts = starts.astype(jnp.uint32) + distance // row_bytes
+    table = table if column is None else table[:, column]
+    starts = for_each(starts, value.shape[-1]) if value.ndim > table.ndim + 1 else starts
     return _along_with(value, [take_runs(table, starts, width, axis=1)])
 
 

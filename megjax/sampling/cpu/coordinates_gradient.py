@@ -14,7 +14,6 @@ from jax import lax
 
 from megjax.core import cpu
 from megjax.core.cpu import Expand, materialize
-from megjax.core.prefetch import ahead_of_gather
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, total
 from megjax.sampling import flat
@@ -72,7 +71,9 @@ class _Pixels:
         dots = self._dots(footprint.reader(expand), channels)
         slopes = _slopes(footprint.map_axes(expand), dots)
         for column in range(len(channels)):
-            slopes[0] = ahead_of_gather(slopes[0], self.values, spread(footprint.first), column)
+            slopes[0] = self.table.read_ahead(
+                slopes[0], self.values, spread(footprint.first), column
+            )
         return self._rises(slopes, spread)
 
     def along_planes(self) -> jax.Array:
@@ -101,6 +102,9 @@ class _Pixels:
                 footprint.map_axes(expand), self._dots(footprint.reader(expand, start), planes)
             )
             if block == channels:
+                for k in range(block):
+                    rows = spread(footprint.first) + (plane + k * cells)
+                    slopes[0] = self.table.read_ahead(slopes[0], self.values, rows)
                 return self._rises(slopes, spread)
             partial = materialize(cpu.interleave(slopes + slopes[: self.entries - len(slopes)]))
             return cpu.sum_slices(partial.reshape(items, blocks, -1), 1)

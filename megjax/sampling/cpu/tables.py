@@ -25,6 +25,9 @@ _UNROLLED = 48
 # The fewest warps that repay a table of their pixels' indices, and the most pixels in it.
 _SHARING_ITEMS, _TABULATED_PIXELS = 8, 2**14
 
+# How far a typical warp strays from its course.
+_WANDERED_LINES = 8
+
 
 def pixel_count(problem: Problem) -> int:
     """Of all output images."""
@@ -136,9 +139,22 @@ class Table:
         """From one result for each of `columns(values)`, gathered at or near `rows`."""
         if self.by_columns:
             columns = enumerate(results)
-            return cpu.interleave([ahead_of_gather(y, values, rows, k) for k, y in columns])
-        joined = ahead_of_gather(results[0], values, rows)
+            return cpu.interleave([self.read_ahead(y, values, rows, k) for k, y in columns])
+        joined = self.read_ahead(results[0], values, rows)
         return cpu.keep_rolled(joined) if self.by_rows else joined
+
+    def read_ahead(
+        self,
+        result: jax.Array,
+        values: jax.Array,
+        rows: jax.Array | None,
+        column: int | None = None,
+    ) -> jax.Array:
+        """`ahead_of_gather`, unless the warp zooms, and so does not keep step with `values`."""
+        if not 1 / 2 <= self.images * self.cells / pixel_count(self.problem) <= 2:
+            return result
+        wandering = _WANDERED_LINES * math.prod(self.sizes[1:])
+        return ahead_of_gather(result, values, rows, wandering, column)
 
     def flatten(self, images: jax.Array) -> jax.Array:
         """An input or output in this table's order, without margins."""
