@@ -59,15 +59,22 @@ def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
 
 
 def sites_at(
-    problem: Problem, item: jax.Array, pixel: jax.Array, *where: jax.Array
+    problem: Problem, item: jax.Array, pixel: jax.Array, *where: jax.Array, in_order: bool = False
 ) -> tuple[Site, jax.Array]:
-    """Some pixels, each given by its item and its number in that item."""
+    """Some pixels, each given by its item and its number in that item.
+
+    Args:
+      in_order: whether they pass steadily through the whole output.
+    """
     items, width = flat.items_of(problem, *where), extents_of(problem).output_size[-1]
     row = item if items.coordinates_of is None else take(items.coordinates_of, item)
     if not problem.options.has_matrix:
         row = row * items.coordinates.shape[1] + pixel
     coordinates = materialize(items.coordinates).reshape(-1, items.coordinates.shape[-1])
     entries = [take(column, row) for column in jnp.unstack(coordinates, axis=1)]
+    if in_order and not problem.options.has_matrix:
+        lines = entries[0].reshape(-1, row.shape[-1])
+        entries[0] = Table(problem, True).read_ahead(lines, coordinates, None, 0).reshape(row.shape)
     image = item if items.image_of is None else take(items.image_of, item)
     return _site(problem, entries, *_line_and_column(pixel, width), image)
 

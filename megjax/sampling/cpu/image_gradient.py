@@ -78,7 +78,8 @@ def by_gather(
     winners, losers, count = cpu_loops.elect(claims, table.images * (lead + table.cells))
 
     winners = winners.reshape(table.images, -1, width)
-    site, _ = sites_at(problem, image, winners - image * table.extents.output_pixels, *where)
+    pixels = winners - image * table.extents.output_pixels
+    site, _ = sites_at(problem, image, pixels, *where, in_order=True)
     elected = Footprint.of(table, site, image).only(winners >= 0).stored_weights()
     sums = _gather(table, source, winners, elected, lead)
     return table.to_gradient(_add_losers(table, sums, source, where, losers, count))
