@@ -36,7 +36,7 @@ def ahead_of_gather(
     table: jax.Array,
     rows: jax.Array | None,
     wandering: int,
-    column: int | None = None,
+    one_column: bool,
 ) -> jax.Array:
     """For a gather from `table` that wanders about a steady course, as a warp's does.
 
@@ -44,7 +44,7 @@ def ahead_of_gather(
       value: of shape `(lines, width, ...)`.
       rows: the gather's index, `(lines, width)`. Without it, the lines are spread over the table.
       wandering: how many rows of the table the gather may run ahead of its course.
-      column: the only one to read.
+      one_column: reads only the first value of a short row, which fetches the others too.
     """
     lines, width = value.shape[:2]
     row_bytes = table.nbytes // len(table)
@@ -56,7 +56,7 @@ def ahead_of_gather(
         starts = materialize(jnp.maximum(rows[:, 0], rows[:, -1] - (width - 1)))
     distance = min(max(wandering * row_bytes, _NEAREST_BYTES), _AHEAD_BYTES)
     starts = starts.astype(jnp.uint32) + distance // row_bytes
-    table = table if column is None else table[:, column]
+    table = table[:, 0] if one_column else table
     starts = for_each(starts, value.shape[-1]) if value.ndim > table.ndim + 1 else starts
     return _along_with(value, [take_runs(table, starts, width, axis=1)])
 

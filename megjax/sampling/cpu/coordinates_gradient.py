@@ -70,10 +70,8 @@ class _Pixels:
         channels = [(self.values[:, k], expand(scales[..., k])) for k in range(scales.shape[-1])]
         dots = self._dots(footprint.reader(expand), channels)
         slopes = _slopes(footprint.map_axes(expand), dots)
-        for column in range(len(channels)):
-            slopes[0] = self.table.read_ahead(
-                slopes[0], self.values, spread(footprint.first), column
-            )
+        rows = spread(footprint.first)
+        slopes[0] = self.table.read_ahead(slopes[0], self.values, rows, one_column=True)
         return self._rises(slopes, spread)
 
     def along_planes(self) -> jax.Array:

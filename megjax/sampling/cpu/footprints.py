@@ -74,7 +74,8 @@ def sites_at(
     entries = [take(column, row) for column in jnp.unstack(coordinates, axis=1)]
     if in_order and not problem.options.has_matrix:
         lines = entries[0].reshape(-1, row.shape[-1])
-        entries[0] = Table(problem, True).read_ahead(lines, coordinates, None, 0).reshape(row.shape)
+        lines = Table(problem, True).read_ahead(lines, coordinates, None, one_column=True)
+        entries[0] = lines.reshape(row.shape)
     image = item if items.image_of is None else take(items.image_of, item)
     return _site(problem, entries, *_line_and_column(pixel, width), image)
 

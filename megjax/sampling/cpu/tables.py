@@ -137,24 +137,23 @@ class Table:
         self, results: list[jax.Array], values: jax.Array, rows: jax.Array | None = None
     ) -> jax.Array:
         """From one result for each of `columns(values)`, gathered at or near `rows`."""
+        first = self.read_ahead(results[0], values, rows, self.by_columns)
         if self.by_columns:
-            columns = enumerate(results)
-            return cpu.interleave([self.read_ahead(y, values, rows, k) for k, y in columns])
-        joined = self.read_ahead(results[0], values, rows)
-        return cpu.keep_rolled(joined) if self.by_rows else joined
+            return cpu.interleave([first, *results[1:]])
+        return cpu.keep_rolled(first) if self.by_rows else first
 
     def read_ahead(
         self,
         result: jax.Array,
         values: jax.Array,
         rows: jax.Array | None,
-        column: int | None = None,
+        one_column: bool = False,
     ) -> jax.Array:
         """`ahead_of_gather`, unless the warp zooms, and so does not keep step with `values`."""
         if not 1 / 2 <= self.images * self.cells / pixel_count(self.problem) <= 2:
             return result
         wandering = _WANDERED_LINES * math.prod(self.sizes[1:])
-        return ahead_of_gather(result, values, rows, wandering, column)
+        return ahead_of_gather(result, values, rows, wandering, one_column)
 
     def flatten(self, images: jax.Array) -> jax.Array:
         """An input or output in this table's order, without margins."""
