@@ -97,6 +97,16 @@ def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:
     return materialize(materialize(array).ravel()).reshape(shape)
 
 
+def stored(images: jax.Array, layout: Layout) -> jax.Array:
+    """Ends the fusion of the caller's arithmetic that gives `images`, such as a batch norm.
+
+    Fused into an algorithm, it is done again for each read, and divides to find a value's channel.
+    """
+    is_short = layout.axes[-1] == "W" and images.shape[-1] < 4 * VECTOR_RUN
+    loops = images.reshape(*images.shape[: -layout.rank], -1) if is_short else images
+    return reshaped(loops, images.shape)
+
+
 def zeros(shape: Sequence[int], dtype: Any) -> jax.Array:
     """Filled in one loop. LLVM would fill a short row value by value."""
     return materialize(jnp.zeros((1, math.prod(shape)), dtype)).reshape(shape)

@@ -9,11 +9,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir, xla
 from jax.sharding import ManualAxisType
 
-from megjax.core.algorithm import Algorithm
+from megjax.core.algorithm import Algorithm, on_cpu
 from megjax.core.arguments import Arguments
 from megjax.core.chooser import choose
 from megjax.core.policy import ALGORITHM_NAMES
@@ -139,10 +140,16 @@ class Operator(Primitive):
             ]
         shapes = (spec.shape for spec in problem.operands)
         results = algorithm.run(problem, *map(jnp.broadcast_to, operands, shapes))
-        return [
+        results = [
             fit(result, spec)
             for result, spec in zip(jax.tree.leaves(results), problem.results, strict=True)
         ]
+        # The caller's next step can then overwrite a result, which it cannot through a reshape.
+        return (
+            list(map(lax.optimization_barrier, results))
+            if on_cpu in algorithm.requires
+            else results
+        )
 
     @contextlib.contextmanager
     def configured(self, algorithm: Algorithm, problem: Problem) -> Iterator[None]:

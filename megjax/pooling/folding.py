@@ -8,6 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from megjax.core.algorithm import always
+from megjax.core.cpu import stored
 from megjax.core.problem import Problem
 from megjax.pooling.options import spatial_axes, windows_of
 
@@ -44,5 +46,17 @@ def folded(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
             jnp.moveaxis(result.reshape(*outer, *result.shape[1:-1], *inner), adjacent, axes)
             for result in jax.tree.leaves(run(problem, *flat))
         ]
+
+    return adapted
+
+
+def storing[Result](
+    run: Callable[..., Result], stores: Callable[[Problem], bool] = always
+) -> Callable[..., Result]:
+    """Has the first operand `stored` before it is folded, for the problems that it `stores`."""
+
+    def adapted(problem: Problem, first: jax.Array, *others: jax.Array) -> Result:
+        first = stored(first, problem.options.layout) if stores(problem) else first
+        return run(problem, first, *others)
 
     return adapted

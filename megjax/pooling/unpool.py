@@ -23,7 +23,7 @@ from megjax.core.problem import Call, Problem, Signature, Spec
 from megjax.core.profiling import random_array
 from megjax.core.scalars import all_of, product, total
 from megjax.core.tables import positions, take_rows, update_rows
-from megjax.pooling.folding import folded, inner_size
+from megjax.pooling.folding import folded, inner_size, storing
 from megjax.pooling.options import Sliding
 from megjax.pooling.xla import as_planes, from_planes
 
@@ -230,7 +230,7 @@ def _by_tiles(
         return result.reshape(len(values), *sizes, -1)
 
     fits = needs(_tiles_exactly, "needs an output of the input's size times a small stride")
-    return Algorithm("cpu_windows", run, (on_cpu, fits), suits, workspace)
+    return Algorithm("cpu_windows", storing(run), (on_cpu, fits), suits, workspace)
 
 
 @folded
@@ -258,7 +258,9 @@ max_unpool_p = Operator(
         Algorithm("pallas", _unpool_kernel, (on_gpu,), workspace=float_copies(of_output=1)),
         _by_tiles(_broadcast_to_tiles, _scatter, float_copies(of_input=1), _vectorizes_tiles),
         # One scatter of the values, where the general algorithm scatters claims and then gathers.
-        Algorithm("cpu_scatter", folded(_scatter), (on_cpu,), workspace=float_copies(of_input=1)),
+        Algorithm(
+            "cpu_scatter", storing(folded(_scatter)), (on_cpu,), workspace=float_copies(of_input=1)
+        ),
         Algorithm("xla", _unpool, workspace=_CLAIMS),
     ],
     example=_example,
@@ -271,7 +273,7 @@ max_unpool_backward_p = Adjoint(
             "pallas", _unpool_backward_kernel, (on_gpu,), workspace=float_copies(of_output=1)
         ),
         _by_tiles(_select_from_tiles, _gather, _CLAIMS),
-        Algorithm("cpu_scatter", folded(_gather), (on_cpu,), workspace=_CLAIMS),
+        Algorithm("cpu_scatter", storing(folded(_gather)), (on_cpu,), workspace=_CLAIMS),
         Algorithm("xla", _unpool_backward, workspace=_CLAIMS),
     ],
 )

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from megjax.core.algorithm import Algorithm, Rule, float_copies, needs, on_cpu
+from megjax.core.algorithm import Algorithm, Rule, always, float_copies, needs, never, on_cpu
 from megjax.core.cpu import FRESH_PAGES_BYTES, LANES, VECTOR_RUN, reshaped
 from megjax.core.problem import Problem
 from megjax.pooling.cpu import (
@@ -21,7 +21,7 @@ from megjax.pooling.cpu import (
 )
 from megjax.pooling.cpu.passes import MAX_REACH, swept_by
 from megjax.pooling.cpu.slabs import in_slabs
-from megjax.pooling.folding import folded, inner_size, outer_size
+from megjax.pooling.folding import folded, inner_size, outer_size, storing
 from megjax.pooling.options import area, overlap, windows_of
 from megjax.pooling.xla import sums_fit
 
@@ -29,11 +29,15 @@ from megjax.pooling.xla import sums_fit
 _SLAB_BYTES = 2**22
 
 
-def _folded(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
+def _folded(
+    run: Callable[..., Any], stores: Callable[[Problem], bool] = heuristics.repays_storing
+) -> Callable[..., list[jax.Array]]:
     """`folded`, without the copy that a result of one channel would otherwise cost."""
-    return folded(
-        lambda *arguments: [reshaped(a, a.shape) for a in jax.tree.leaves(run(*arguments))]
-    )
+
+    def run_apart(*arguments: Any) -> list[jax.Array]:
+        return [reshaped(a, a.shape) for a in jax.tree.leaves(run(*arguments))]
+
+    return storing(folded(run_apart), stores)
 
 
 def _slabs(between: Callable[[Problem], int], problem: Problem) -> int:
@@ -93,7 +97,7 @@ def _overrunning(run: Any) -> Algorithm:
     )
     return Algorithm(
         "cpu_overrunning",
-        _folded(overruns.patched(run)),
+        _folded(overruns.patched(run), stores=always),
         (on_cpu, fits),
         heuristics.repays_patching,
         _patching_workspace,
@@ -137,7 +141,7 @@ def _transposed(
     )
     return Algorithm(
         "cpu_transposed",
-        _folded(blocks.transposed(run)),
+        _folded(blocks.transposed(run), stores=never),
         (on_cpu, planar, *requires),
         suits,
         float_copies(of_input=2, of_output=2),
@@ -167,7 +171,7 @@ AVERAGE = [
     # One reduction, with nothing written between the axes.
     Algorithm(
         "cpu_whole",
-        _folded(forward.global_average),
+        _folded(forward.global_average, stores=always),
         (
             on_cpu,
             _GLOBAL,
@@ -216,7 +220,7 @@ MAX_BACKWARD = [
     # On one core, but it touches each cotangent once, whatever the window.
     Algorithm(
         "cpu_scatter",
-        _folded(backward.maximum_by_scatter),
+        _folded(backward.maximum_by_scatter, stores=never),
         (on_cpu,),
         workspace=float_copies(of_output=1),
     ),

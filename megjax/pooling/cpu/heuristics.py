@@ -29,6 +29,12 @@ def _is_half(problem: Problem) -> bool:
     return is_half(problem.primals[0].dtype)
 
 
+def repays_storing(problem: Problem) -> bool:
+    """Whether arithmetic that XLA fuses into the input would cost more than a pass of its own."""
+    has_offsets = len(problem.results) > 1
+    return has_offsets or overlap(windows_of(problem)) > (1 if _is_half(problem) else 4)
+
+
 def repays_patching(problem: Problem) -> bool:
     """Whether passes would copy the input, have short rows, or write a large array between them."""
     sweeps, windows, inner = swept_by(problem), windows_of(problem), inner_size(problem)

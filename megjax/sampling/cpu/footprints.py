@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from megjax.core import scalars
-from megjax.core.cpu import Expand, as_integers, materialize, take, together, view_after
+from megjax.core.cpu import Expand, as_integers, materialize, reshaped, take, together, view_after
 from megjax.core.problem import Problem
 from megjax.core.scalars import Value, all_of, product, select
 from megjax.core.stencil import Stencil, Tap
@@ -42,10 +42,16 @@ _GATHERS_PER_INDEX = 12
 type Read = Callable[[jax.Array, int], jax.Array]
 
 
+def _items(problem: Problem, coordinates: jax.Array, *image_index: jax.Array) -> flat.Items:
+    """A map that the caller works out, from each pixel's line and column, keeps those loops."""
+    items = flat.items_of(problem, reshaped(coordinates, coordinates.shape), *image_index)
+    return items._replace(coordinates=materialize(items.coordinates))
+
+
 def all_sites(problem: Problem, *where: jax.Array) -> tuple[Site, jax.Array]:
     """The pixels, and the image that each reads. Both broadcast to `(items, lines, width)`."""
-    items, (_, lines, width) = flat.items_of(problem, *where), grid_shape(problem)
-    coordinates = materialize(items.coordinates)
+    items, (_, lines, width) = _items(problem, *where), grid_shape(problem)
+    coordinates = items.coordinates
     if items.coordinates_of is not None and len(coordinates) > 1:
         coordinates = take(coordinates, items.coordinates_of)
     item, line, column = positions(grid_shape(problem), trailing=0)
@@ -66,11 +72,11 @@ def sites_at(
     Args:
       in_order: whether they pass steadily through the whole output.
     """
-    items, width = flat.items_of(problem, *where), extents_of(problem).output_size[-1]
+    items, width = _items(problem, *where), extents_of(problem).output_size[-1]
     row = item if items.coordinates_of is None else take(items.coordinates_of, item)
     if not problem.options.has_matrix:
         row = row * items.coordinates.shape[1] + pixel
-    coordinates = materialize(items.coordinates).reshape(-1, items.coordinates.shape[-1])
+    coordinates = items.coordinates.reshape(-1, items.coordinates.shape[-1])
     entries = [take(column, row) for column in jnp.unstack(coordinates, axis=1)]
     if in_order and not problem.options.has_matrix:
         lines = entries[0].reshape(-1, row.shape[-1])

@@ -157,9 +157,9 @@ class Table:
 
     def flatten(self, images: jax.Array) -> jax.Array:
         """An input or output in this table's order, without margins."""
-        if not self.by_rows:
-            return images.ravel()
-        return cpu.as_rows(images, self.sampling.layout)
+        layout = self.sampling.layout
+        images = cpu.stored(images, layout) if self._repays_storing(images) else images
+        return cpu.as_rows(images, layout) if self.by_rows else images.ravel()
 
     def unflatten(self, values: jax.Array) -> jax.Array:
         result = self.problem.results[0]
@@ -199,6 +199,18 @@ class Table:
     @property
     def fill(self) -> float:
         return fill_of(self.sampling, self.extents.dtype)
+
+    def _repays_storing(self, images: jax.Array) -> bool:
+        """Arithmetic that XLA fuses into a gather costs little only along vectors of channels."""
+        extents = self.extents
+        if self.by_rows and not self.sampling.layout.channels_last and extents.channels > 1:
+            # The transpose stores them.
+            return False
+        reads = len(self.corners) * pixel_count(self.problem) * extents.channels / images.size
+        is_vector = self.by_rows and cpu.is_vector_row(extents.channels)
+        return reads > (
+            4 if is_vector and extents.dtype.itemsize >= 4 else 1 if is_vector else 1 / 2
+        )
 
     def _starts(self, length: int) -> jax.Array:
         return jnp.arange(self.images * self.planes, dtype=jnp.int32)[:, None] * length
