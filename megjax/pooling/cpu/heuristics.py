@@ -1,5 +1,7 @@
 """When each pooling algorithm is the fastest on x86. The thresholds are measured, with AVX2."""
 
+import math
+
 from megjax.core.cpu import (
     FRESH_PAGES_BYTES,
     LANES,
@@ -31,8 +33,14 @@ def _is_half(problem: Problem) -> bool:
 
 def repays_storing(problem: Problem) -> bool:
     """Whether arithmetic that XLA fuses into the input would cost more than a pass of its own."""
-    has_offsets = len(problem.results) > 1
-    return has_offsets or overlap(windows_of(problem)) > (1 if _is_half(problem) else 4)
+    windows, has_offsets = windows_of(problem), len(problem.results) > 1
+    if problem.call.like:
+        return _is_half(problem) or overlap(windows) > 1
+    if has_offsets or passes.is_global(windows):
+        return has_offsets or 1 < inner_size(problem) <= LANES
+    is_short = inner_size(problem) == 1 and windows[-1].count < VECTOR_RUN and windows[-1].regular
+    reads = math.prod(w.taps * w.count / w.size for w in windows)
+    return reads > (1 if _is_half(problem) or is_short else 3)
 
 
 def repays_patching(problem: Problem) -> bool:
