@@ -58,6 +58,7 @@ class Algorithm:
       suits: whether the heuristic should favour it. If not, it ranks after all those that do.
       workspace: its scratch bytes.
       reproducible: whether it gives the same bits on every run.
+      fusible: whether XLA may fuse its last step into the caller's next, though tuned for a CPU.
       needs_x64: whether it uses 64-bit types that its operands do not have.
     """
 
@@ -67,6 +68,7 @@ class Algorithm:
     suits: Callable[[Problem], bool] = always
     workspace: Callable[[Problem], int] = _no_workspace
     reproducible: Callable[[Problem], bool] = always
+    fusible: bool = False
     needs_x64: Callable[[Problem], bool] = never
 
     def unavailable(self, problem: Problem) -> str | None:

@@ -66,9 +66,10 @@ def together[Arrays](arrays: Arrays) -> Arrays:
     return restored
 
 
-def needs_sharing_out(array: jax.Array) -> bool:
-    """Whether threads would share its loops badly, unless it is `materialize`d."""
-    return _shared_out(array) is not array
+def needs_sharing_out(like: jax.Array | Spec) -> bool:
+    """Whether threads would share such an array's loops badly, unless it is `materialize`d."""
+    shared = jax.eval_shape(_shared_out, jax.ShapeDtypeStruct(like.shape, like.dtype))
+    return bool(shared.shape != like.shape)
 
 
 def _shared_out(array: jax.Array) -> jax.Array:
@@ -87,9 +88,9 @@ def _shared_out(array: jax.Array) -> jax.Array:
     return array
 
 
-def long_axes(array: jax.Array) -> list[int]:
+def long_axes(array: jax.Array | Spec) -> list[int]:
     """The sizes of the loops that fill it."""
-    return [size for size in jnp.shape(array) if size > 1] or [1]
+    return [size for size in np.shape(array) if size > 1] or [1]
 
 
 def reshaped(array: jax.Array, shape: Sequence[int]) -> jax.Array:

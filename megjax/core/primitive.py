@@ -144,12 +144,10 @@ class Operator(Primitive):
             fit(result, spec)
             for result, spec in zip(jax.tree.leaves(results), problem.results, strict=True)
         ]
+        if on_cpu not in algorithm.requires or algorithm.fusible:
+            return results
         # The caller's next step can then overwrite a result, which it cannot through a reshape.
-        return (
-            list(map(lax.optimization_barrier, results))
-            if on_cpu in algorithm.requires
-            else results
-        )
+        return [lax.optimization_barrier(result) for result in results]
 
     @contextlib.contextmanager
     def configured(self, algorithm: Algorithm, problem: Problem) -> Iterator[None]:

@@ -84,15 +84,17 @@ def _repeat(problem: Problem, x: jax.Array) -> jax.Array:
     return _broadcast(x, *_expanded(problem)).reshape(problem.output.shape)
 
 
+def _repeat_rows(problem: Problem, x: jax.Array) -> jax.Array:
+    return cpu.keep_rolled(_repeat(problem, x))
+
+
 def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
     (shape, copies), (count, run) = _merged(problem), _last_copies(problem)
     fills = _fills_few_bytes(problem)
     joins = _joins_last_axes(problem) and not fills
     loops = _in_lines([*shape[:-2], math.prod(shape[-2:])] if joins else shape)
     y = _broadcast(x, shape, copies).reshape(loops)
-    # LLVM would call a function to round each value that it moves.
-    rounds = jax.__version_info__ < (0, 12) and x.dtype == jnp.bfloat16 and run > 1 and not joins
-    if fills or rounds:
+    if fills or (_rounds_slowly(problem) and run > 1 and not joins):
         # The bits are flipped by zeros that the compiler cannot see.
         y = cpu.bits_of(y)
         y ^= cpu.zeros([count] if fills else [], y.dtype)
@@ -134,12 +136,29 @@ def _joins_last_axes(problem: Problem) -> bool:
     return count * run <= _UNROLLED and (run < cpu.LANES // 2 or is_ragged)
 
 
+def _suits_rows(problem: Problem) -> bool:
+    """Whether loops in the result's own shape copy rows about as fast as any others."""
+    (_, run), (row, *_) = _last_copies(problem), cpu.long_axes(problem.output)[::-1]
+    is_repeated = run == row >= cpu.VECTOR_RUN and not problem.options.whole
+    is_long = is_repeated or run >= row >= _UNROLLED
+    return is_long and not (_rounds_slowly(problem) or cpu.needs_sharing_out(problem.output))
+
+
+def _rounds_slowly(problem: Problem) -> bool:
+    """Whether LLVM would call a function to round each value that a select moves."""
+    return jax.__version_info__ < (0, 12) and problem.output.dtype == jnp.bfloat16
+
+
 def _suits_broadcast(problem: Problem) -> bool:
-    """The general form's loop runs across the copies, which vectorizes well if they come in fours.
+    """The general form can be fused, and its loop across the copies often vectorizes well enough.
 
     It also copies a run of about half a vector better, and in jax 0.11 any ragged one.
     """
     count, run = _last_copies(problem)
+    is_shift = run == 1 and count.bit_count() == 1 and not problem.options.whole
+    is_vectorized = is_shift and (problem.output.dtype.itemsize >= 4 or count >= cpu.LANES)
+    if is_vectorized and not cpu.needs_sharing_out(problem.output):
+        return False
     if count % (cpu.LANES // 2) == 0 and 1 < run <= cpu.LANES and not problem.options.whole:
         return False
     shortest = cpu.LANES // 2 + (problem.output.dtype.itemsize >= 4)
@@ -179,6 +198,8 @@ repeat_p = Operator(
     "repeat",
     _check,
     [
+        # Fused into what follows, such as a sum with a skip connection, it is never written out.
+        Algorithm("cpu_fused", _repeat_rows, (on_cpu,), suits=_suits_rows, fusible=True),
         # Kept apart from the reshape, a broadcast runs in loops of our choice, with few divisions.
         Algorithm("cpu_broadcast", _repeat_on_cpu, (on_cpu,), suits=_suits_broadcast),
         Algorithm("xla", _repeat),
@@ -189,7 +210,7 @@ repeat_backward_p = Adjoint(
     repeat_p,
     [
         # One vectorized pass, where XLA's reduction over short axes is many times slower.
-        Algorithm("cpu_slices", _sum_slices, (on_cpu,)),
+        Algorithm("cpu_slices", _sum_slices, (on_cpu,), fusible=True),
         Algorithm("xla", _sum),
     ],
 )
