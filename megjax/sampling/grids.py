@@ -66,18 +66,23 @@ def _build(grid: _Grid, theta: jax.Array) -> jax.Array:
             "theta", f"(N, {rank}, {rank + 1}) for size {grid.sizes}", theta.shape
         )
     _ARGUMENTS.indexable("the output", (theta.shape[0], *grid.sizes, rank))
-    columns = jnp.expand_dims(theta, range(1, rank + 1))
+    batch, width = theta.shape[0], grid.sizes[-1]
 
     def steps(axis: int) -> np.ndarray:
         size = grid.sizes[axis]
         span = max(size - 1, 1) if grid.align_corners else size
-        shape = [size if other == axis + 1 else 1 for other in range(rank + 2)]
-        return ((2 * np.arange(size) - (size - 1)) / span).astype(theta.dtype).reshape(shape)
+        shape = [size if other == axis else 1 for other in range(rank)]
+        return ((2 * np.arange(size) - (size - 1)) / span).astype(theta.dtype).reshape(1, *shape)
 
-    # Whole rows are pinned, so that the gradient sums across them first, in vectors.
-    first = pin(columns[..., rank] + columns[..., 0] * steps(rank - 1))
-    rises = (pin(jnp.broadcast_to(columns[..., k], first.shape)) for k in range(1, rank))
-    return total([first, *(rise * steps(rank - 1 - k) for k, rise in enumerate(rises, 1))])
+    def line(values: jax.Array) -> jax.Array:
+        """Flat and pinned, so that the gradient sums across lines first, in vectors."""
+        values = jnp.broadcast_to(values, (batch, width, rank))
+        return pin(values).reshape(batch, *[1] * (rank - 1), width * rank)
+
+    columns = theta[:, None]
+    first = line(columns[..., rank] + columns[..., 0] * steps(rank - 1).reshape(1, width, 1))
+    rises = (line(columns[..., k]) * steps(rank - 1 - k) for k in range(1, rank))
+    return total([first, *rises]).reshape(batch, *grid.sizes, rank)
 
 
 _affine_grid = dispatcher(_parse, _build)

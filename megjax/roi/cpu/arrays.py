@@ -51,7 +51,8 @@ def pool(
     reduce: Callable[..., list[Lanes]], problem: Problem, feature: jax.Array, rois: jax.Array
 ) -> list[jax.Array]:
     """One fusion, which sums whole rows."""
-    extents, table = extents_of(problem), cpu.as_rows(feature, problem.options.layout)
+    extents, layout = extents_of(problem), problem.options.layout
+    table = cpu.as_rows(cpu.stored(feature, layout) if layout.channels_last else feature, layout)
     own = _all_bins(problem, rois, positions(problem.options.output_size))
     rows, columns = (_Tabulated(**vars(span)) for span in (own.rows, own.columns))
 
@@ -64,7 +65,7 @@ def pool(
     results = [cpu.keep_rolled(result) for (result,) in lanes]
     results = cpu.together(results) if len(results) > 1 else results
     return [
-        cpu.from_rows(rows, like, problem.options.layout)
+        cpu.from_rows(rows, like, layout)
         for rows, like in zip(results, problem.results, strict=True)
     ]
 

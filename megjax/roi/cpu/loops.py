@@ -35,7 +35,7 @@ def _rows(problem: Problem, array: jax.Array, width: int) -> jax.Array:
     if not spare:
         return cpu.as_rows(array, problem.options.layout)
     # One fusion both transposes and pads, which saves a copy.
-    array = problem.options.layout.fold(array)
+    array = problem.options.layout.fold(cpu.stored(array, problem.options.layout))
     array = array if problem.options.layout.channels_last else array.swapaxes(1, 2)
     return jnp.pad(array.reshape(-1, array.shape[-1]), [(0, 0), (0, spare)])
 
