@@ -35,7 +35,7 @@ def repays_storing(problem: Problem) -> bool:
     """Whether arithmetic that XLA fuses into the input would cost more than a pass of its own."""
     windows, has_offsets = windows_of(problem), len(problem.results) > 1
     if problem.call.like:
-        return _is_half(problem) or overlap(windows) > 1
+        return _is_half(problem) or overlap(windows) > 4 or not windows[-1].regular
     if has_offsets or passes.is_global(windows):
         return has_offsets or 1 < inner_size(problem) <= LANES
     is_short = inner_size(problem) == 1 and windows[-1].count < VECTOR_RUN and windows[-1].regular
