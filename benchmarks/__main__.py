@@ -14,7 +14,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 from tqdm import tqdm
 
-from benchmarks import models, report, turns, workloads
+from benchmarks import blocks, models, report, turns, workloads
 from benchmarks.measure import measure
 
 # Each peer's module, and the package that it needs.
@@ -66,6 +66,12 @@ def main() -> None:
         if workload.family == family
         and not (backward and workload.dtype == "uint8")
         and wanted(f"{family} {workload} {'f+b' if backward else 'forward'}")
+    ]
+    tasks += [
+        functools.partial(blocks.measure_block, workload, backward, arguments.rounds)
+        for backward in (False, True)
+        for workload in blocks.workloads(scale)
+        if wanted(f"blocks {workload} {'f+b' if backward else 'forward'}")
     ]
     tasks += [
         functools.partial(models.measure_step, step, arguments.rounds)

@@ -100,6 +100,24 @@ def measure(
     )
 
 
+def against_stock(
+    name: str,
+    family: str,
+    backward: bool,
+    *programs: Callable[..., Any],
+    arrays: list[Any],
+    rounds: int,
+) -> Measurement:
+    """Times a program that calls megjax, and then the same in stock JAX."""
+    jax.clear_caches()
+    own, stock = (jax_runner(jax.jit(program), arrays) for program in programs)
+    problem = disagreement(stock, own.arrays(own.call()))
+    seconds = interleaved({"megjax": own, "stock JAX": stock}, rounds)
+    return Measurement(
+        name, family, backward, seconds, skipped={"stock JAX": problem} if problem else {}
+    )
+
+
 def disagreement(runner: Runner, expected: list[np.ndarray]) -> str | None:
     try:
         results = runner.arrays(runner.call())

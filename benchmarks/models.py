@@ -10,9 +10,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.ndimage import map_coordinates
 
-from benchmarks.measure import Measurement, disagreement
+from benchmarks.measure import Measurement, against_stock
 from benchmarks.peers.stock_jax import function_for
-from benchmarks.timing import interleaved, jax_runner
 from benchmarks.workloads import Workload
 
 
@@ -105,10 +104,5 @@ def steps(scale: int) -> Iterator[Step]:
 
 def measure_step(step: Step, rounds: int) -> Measurement:
     arrays = [step.parameters, *step.workload.arrays()]
-    runners = {
-        "megjax": jax_runner(jax.jit(jax.value_and_grad(step.loss)), arrays),
-        "stock JAX": jax_runner(jax.jit(jax.value_and_grad(step.stock_loss)), arrays),
-    }
-    problem = disagreement(runners["stock JAX"], runners["megjax"].arrays(runners["megjax"].call()))
-    skipped = {"stock JAX": problem} if problem else {}
-    return Measurement(step.name, "models", True, interleaved(runners, rounds), skipped=skipped)
+    programs = map(jax.value_and_grad, (step.loss, step.stock_loss))
+    return against_stock(step.name, "models", True, *programs, arrays=arrays, rounds=rounds)
