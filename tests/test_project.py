@@ -83,7 +83,7 @@ def test_the_benchmark_runs(tmp_path):
         tmp_path,
     )
     measurements = json.loads((tmp_path / "results.json").read_text())["measurements"]
-    assert len(measurements) == 7
+    assert len(measurements) == 11
     assert all(m["seconds"]["megjax"] > 0 and not m["skipped"] for m in measurements)
     assert (tmp_path / "results.png").exists()
 
