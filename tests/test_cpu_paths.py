@@ -368,9 +368,10 @@ def test_roi_pool_counts_each_box_once_where_its_runs_overlap(layout, monkeypatc
 @pytest.mark.parametrize(
     "dtype", [bool, np.complex64, pytest.param(jnp.bfloat16, marks=pytest.mark.quick), np.int32]
 )
-def test_short_runs_of_any_dtype_are_repeated_exactly(dtype):
+@pytest.mark.parametrize("algorithm", ["cpu_broadcast", "cpu_fused"])
+def test_short_runs_of_any_dtype_are_repeated_exactly(dtype, algorithm):
     x = np.resize([0, -0.0, 1, -3, 7], (2, 3, 8)).astype(dtype)
-    with running_on("cpu", "cpu_broadcast"):
+    with running_on("cpu", algorithm):
         assert np.asarray(megjax.repeat(x, 2, axis=1)).tobytes() == np.repeat(x, 2, 1).tobytes()
 
 

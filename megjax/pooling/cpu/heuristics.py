@@ -33,12 +33,13 @@ def _is_half(problem: Problem) -> bool:
 
 def repays_storing(problem: Problem) -> bool:
     """Whether arithmetic that XLA fuses into the input would cost more than a pass of its own."""
-    windows, has_offsets = windows_of(problem), len(problem.results) > 1
+    windows, inner = windows_of(problem), inner_size(problem)
     if problem.call.like:
         return _is_half(problem) or overlap(windows) > 4 or not windows[-1].regular
-    if has_offsets or passes.is_global(windows):
-        return has_offsets or 1 < inner_size(problem) <= LANES
-    is_short = inner_size(problem) == 1 and windows[-1].count < VECTOR_RUN and windows[-1].regular
+    # A search for offsets reads from memory. The first of several passes merges the channels' axis.
+    if len(problem.results) > 1 or (inner > 1 and passes.bytes_between(problem)):
+        return True
+    is_short = inner == 1 and windows[-1].regular and 1 < windows[-1].count < VECTOR_RUN
     reads = math.prod(w.taps * w.count / w.size for w in windows)
     return reads > (1 if _is_half(problem) or is_short else 3)
 

@@ -43,7 +43,7 @@ type Read = Callable[[jax.Array, int], jax.Array]
 
 
 def _items(problem: Problem, coordinates: jax.Array, *image_index: jax.Array) -> flat.Items:
-    """A map that the caller works out, from each pixel's line and column, keeps those loops."""
+    """Stores a map in its own shape first, or the caller would divide to find each pixel's line."""
     items = flat.items_of(problem, reshaped(coordinates, coordinates.shape), *image_index)
     return items._replace(coordinates=materialize(items.coordinates))
 

@@ -203,14 +203,15 @@ class Table:
     def _repays_storing(self, images: jax.Array) -> bool:
         """Arithmetic that XLA fuses into a gather costs little only along vectors of channels."""
         extents = self.extents
-        if self.by_rows and not self.sampling.layout.channels_last and extents.channels > 1:
+        reads = len(self.corners) * pixel_count(self.problem) * extents.channels / images.size
+        if not self.by_rows or extents.channels == 1:
+            # A gradient needs whole planes in memory anyway.
+            return reads > 1 / 2 or bool(self.problem.call.like)
+        if not self.sampling.layout.channels_last:
             # The transpose stores them.
             return False
-        reads = len(self.corners) * pixel_count(self.problem) * extents.channels / images.size
-        is_vector = self.by_rows and cpu.is_vector_row(extents.channels)
-        return reads > (
-            4 if is_vector and extents.dtype.itemsize >= 4 else 1 if is_vector else 1 / 2
-        )
+        is_cheap = cpu.is_vector_row(extents.channels) and extents.dtype.itemsize >= 4
+        return reads > (4 if is_cheap else 1)
 
     def _starts(self, length: int) -> jax.Array:
         return jnp.arange(self.images * self.planes, dtype=jnp.int32)[:, None] * length
