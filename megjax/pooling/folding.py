@@ -53,10 +53,13 @@ def folded(run: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
 def storing[Result](
     run: Callable[..., Result], stores: Callable[[Problem], bool] = always
 ) -> Callable[..., Result]:
-    """Has the first operand `stored` before it is folded, for the problems that it `stores`."""
+    """Has the operands `stored` before they are folded: the first only if it `stores` that.
+
+    The others are offsets or indices, which the gradient of a `scan` slices out of a stack.
+    """
 
     def adapted(problem: Problem, first: jax.Array, *others: jax.Array) -> Result:
-        first = stored(first, problem.options.layout) if stores(problem) else first
-        return run(problem, first, *others)
+        store = functools.partial(stored, layout=problem.options.layout)
+        return run(problem, store(first) if stores(problem) else first, *map(store, others))
 
     return adapted
