@@ -1,3 +1,3 @@
 """The release number, which also keys the profiling cache."""
 
-__version__ = "0.14.0"
+__version__ = "0.15.0"
