@@ -375,6 +375,13 @@ def test_short_runs_of_any_dtype_are_repeated_exactly(dtype, algorithm):
         assert np.asarray(megjax.repeat(x, 2, axis=1)).tobytes() == np.repeat(x, 2, 1).tobytes()
 
 
+def test_a_scalar_and_rows_of_random_keys_can_be_repeated_in_a_fusion():
+    keys = jax.random.split(jax.random.key(0), (2, 16))
+    with running_on("cpu", "cpu_fused"):
+        assert megjax.tile(np.float32(3), ()) == 3
+        assert (megjax.repeat(keys, 2, axis=0) == keys[np.array([0, 0, 1, 1])]).all()
+
+
 @pytest.mark.quick
 @pytest.mark.parametrize(("dtype", "times"), [(bool, 2), (np.int8, 3), (np.float32, 5)])
 def test_an_odd_number_of_elements_is_repeated_in_lines(dtype, times):

@@ -85,7 +85,7 @@ def _repeat(problem: Problem, x: jax.Array) -> jax.Array:
 
 
 def _repeat_rows(problem: Problem, x: jax.Array) -> jax.Array:
-    return cpu.keep_rolled(_repeat(problem, x))
+    return cpu.keep_rolled(_repeat(problem, x)) if x.ndim else x
 
 
 def _repeat_on_cpu(problem: Problem, x: jax.Array) -> jax.Array:
