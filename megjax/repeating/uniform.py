@@ -138,7 +138,7 @@ def _joins_last_axes(problem: Problem) -> bool:
 
 def _suits_rows(problem: Problem) -> bool:
     """Whether loops in the result's own shape copy rows about as fast as any others."""
-    (_, run), (row, *_) = _last_copies(problem), cpu.long_axes(problem.output)[::-1]
+    (_, run), row = _last_copies(problem), cpu.long_axes(problem.output)[-1]
     is_repeated = run == row >= cpu.VECTOR_RUN and not problem.options.whole
     is_long = is_repeated or run >= row >= _UNROLLED
     return is_long and not (_rounds_slowly(problem) or cpu.needs_sharing_out(problem.output))
@@ -149,15 +149,23 @@ def _rounds_slowly(problem: Problem) -> bool:
     return jax.__version_info__ < (0, 12) and problem.output.dtype == jnp.bfloat16
 
 
+def _shifts_along_rows(problem: Problem) -> bool:
+    """Whether a loop along the result's rows finds each source by a shift, at little cost."""
+    (count, run), (_, copies) = _last_copies(problem), _merged(problem)
+    is_shift = run == 1 and count.bit_count() == 1 and not problem.options.whole
+    row = cpu.long_axes(problem.output)[-1]
+    # A short row becomes scalar code, but so do ragged lines that are repeated by a broadcast.
+    is_long = row >= _UNROLLED // 2 or (len(copies) > 1 and cpu.is_ragged(row // count))
+    return is_shift and is_long and (problem.output.dtype.itemsize >= 4 or count >= cpu.LANES)
+
+
 def _suits_broadcast(problem: Problem) -> bool:
     """The general form can be fused, and its loop across the copies often vectorizes well enough.
 
     It also copies a run of about half a vector better, and in jax 0.11 any ragged one.
     """
     count, run = _last_copies(problem)
-    is_shift = run == 1 and count.bit_count() == 1 and not problem.options.whole
-    is_vectorized = is_shift and (problem.output.dtype.itemsize >= 4 or count >= cpu.LANES)
-    if is_vectorized and not cpu.needs_sharing_out(problem.output):
+    if _shifts_along_rows(problem) and not cpu.needs_sharing_out(problem.output):
         return False
     if count % (cpu.LANES // 2) == 0 and 1 < run <= cpu.LANES and not problem.options.whole:
         return False
